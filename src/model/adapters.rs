@@ -121,22 +121,32 @@ impl Adapters {
         Ok(out)
     }
 
+    /// `x A'` in the forward pass, which leaves it for the backward pass.
+    fn narrowed_and_stashed(&self, pass: &Pass, x: &Tensor) -> Result<Tensor> {
+        let narrowed = self.narrowed(pass, &self.dropped(pass, x)?)?;
+        if pass.keeps_for_backward {
+            pass.stash(self.a, Stashed::Narrowed, narrowed.clone());
+        }
+        Ok(narrowed)
+    }
+
     /// `x` with room for the ranks, if it has that, and if its rows outweigh a copy of W.
     fn widened(&self, pass: &Pass, x: &Tensor) -> Result<Option<Tensor>> {
         let (tokens, inner) = x.dims2()?;
-        let widened = pass.widened(x, self.ranks.next_multiple_of(INNER_MULTIPLE))?.filter(|_| tokens >= 2 * inner);
-        widened.iter().try_for_each(|whole| backend::zero(&columns(whole, &(inner + self.ranks..whole.dim(1)?))?))?;
-        Ok(widened)
+        Ok(pass.widened(x, self.ranks.next_multiple_of(INNER_MULTIPLE))?.filter(|_| tokens >= 2 * inner))
+    }
+
+    /// Fills the room of a [`Self::widened`] matrix, from column `first` on: `factor * narrow`, then zeros.
+    fn fill_room(&self, pass: &Pass, widened: &Tensor, first: usize, factor: f64, narrow: &Tensor) -> Result<()> {
+        copy(pass, factor, narrow, &widened.narrow(1, first, self.ranks)?)?;
+        backend::zero(&columns(widened, &(first + self.ranks..widened.dim(1)?))?)
     }
 
     /// `([x, x A'], [W, scale B])`, where that pays.
     pub fn join(&self, pass: &Pass, x: &Tensor, weight: &Tensor) -> Result<Option<(Tensor, Tensor)>> {
         let Some(joined_x) = self.widened(pass, x)? else { return Ok(None) };
-        let (narrowed, inner) = (self.narrowed(pass, &self.dropped(pass, x)?)?, joined_x.dim(1)?);
-        copy(pass, 1.0, &narrowed, &joined_x.narrow(1, self.inputs, self.ranks)?)?;
-        if pass.keeps_for_backward {
-            pass.stash(self.a, Stashed::Narrowed, narrowed);
-        }
+        self.fill_room(pass, &joined_x, self.inputs, 1.0, &self.narrowed_and_stashed(pass, x)?)?;
+        let inner = joined_x.dim(1)?;
         let joined = backend::empty_rows(weight.dim(0)?, inner, weight.dtype(), weight.device())?;
         copy(pass, 1.0, weight, &columns(&joined, &(0..self.inputs))?)?;
         let every_b = columns(&joined, &(self.inputs..inner))?;
@@ -159,7 +169,7 @@ impl Adapters {
         // Dropout masks the adapters' term alone.
         let Some(joined_dy) = self.widened(pass, dy)?.filter(|_| pass.dropout.is_none()) else { return Ok(None) };
         let (d_narrowed, outputs, inner) = (self.narrowed_gradient(pass, factor, dy)?, dy.dim(1)?, joined_dy.dim(1)?);
-        copy(pass, factor.recip(), &d_narrowed, &joined_dy.narrow(1, outputs, self.ranks)?)?;
+        self.fill_room(pass, &joined_dy, outputs, factor.recip(), &d_narrowed)?;
         pass.stash(self.a, Stashed::NarrowedGradient, d_narrowed);
         let joined = backend::empty_rows(inner, self.inputs, weight.dtype(), weight.device())?;
         copy(pass, 1.0, weight, &joined.narrow(0, 0, outputs)?)?;
@@ -171,7 +181,7 @@ impl Adapters {
     /// `scale` times the adapters' term, with zeros in the other of the `width` columns. `plus` needs an adapter that
     /// covers them all.
     pub fn forward(&self, pass: &Pass, scale: f64, x: &Tensor, width: usize, plus: Option<Scaled>) -> Result<Tensor> {
-        let (narrowed, out) = (self.narrowed(pass, &self.dropped(pass, x)?)?, pass.activation(width)?);
+        let (narrowed, out) = (self.narrowed_and_stashed(pass, x)?, pass.activation(width)?);
         let mut written = 0;
         for run in &self.runs {
             backend::zero(&columns(&out, &(written..run.columns.start))?)?;
@@ -180,9 +190,6 @@ impl Adapters {
             written = run.columns.end;
         }
         backend::zero(&columns(&out, &(written..width))?)?;
-        if pass.keeps_for_backward {
-            pass.stash(self.a, Stashed::Narrowed, narrowed);
-        }
         Ok(out)
     }
 
