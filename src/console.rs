@@ -105,3 +105,11 @@ pub(crate) fn stream(text: &str) -> Result<bool> {
 pub(crate) fn grouped(count: impl TryInto<u64>) -> impl Display {
     indicatif::HumanCount(count.try_into().unwrap_or(u64::MAX))
 }
+
+/// As in `1 step` and `2,000 steps`.
+pub(crate) fn counted(count: impl TryInto<u64>, noun: &str) -> String {
+    match count.try_into().unwrap_or(u64::MAX) {
+        1 => format!("1 {noun}"),
+        count => format!("{} {noun}s", grouped(count)),
+    }
+}

@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 use std::{env, io};
 
 use super::rendezvous::JOB_VARIABLE;
-use crate::console::warning;
+use crate::console::{counted, warning};
 use crate::error::{Result, failure};
 
 #[derive(Default)]
@@ -17,7 +17,10 @@ pub(super) struct Children(Vec<Child>);
 impl Children {
     pub(super) fn start(size: usize, listener: &TcpListener, cards: usize) -> Result<Self> {
         if size > cards {
-            warning!("{size} ranks share {cards} cards, which is good for a test and slower than one rank a card");
+            warning!(
+                "{size} ranks share {}, which is good for a test and slower than one rank a card",
+                counted(cards, "card")
+            );
         }
         let start = |rank: usize| -> io::Result<Child> {
             let mut command = Command::new(env::current_exe()?);

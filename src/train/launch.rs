@@ -18,7 +18,7 @@ use super::step::Stepper;
 use super::{Recipe, StopRequest, resume};
 use crate::checkpoint::{Checkpoints, Lookup, ModelDescription, SavedModel, TrainingState};
 use crate::config::{Config, TokenizerChoice};
-use crate::console::{grouped, note, warning};
+use crate::console::{counted, grouped, note, warning};
 use crate::data::{Dataset, Feed, FeedSettings, Source, Tokenizer};
 use crate::error::{Result, bad_input};
 use crate::model::{Compute, parameter_list};
@@ -58,7 +58,7 @@ pub(crate) fn launch(
     let folder = group.is_leader().then(choose).transpose()?;
     let (checkpoint, is_resumed) = open_checkpoint(&mut config, folder.as_ref(), &group)?;
     let earlier_state = checkpoint.as_ref().map(SavedModel::training_state).transpose()?;
-    let recipe = match checkpoint {
+    let mut recipe = match checkpoint {
         Some(checkpoint) => Recipe::resuming(config, checkpoint)?,
         // It may download the model.
         None => group.unhurried(|| Recipe::new(config))?,
@@ -86,26 +86,31 @@ pub(crate) fn launch(
     let dataset = group.unhurried(|| Dataset::load(&config.data, &recipe.tokenizer, recipe.spec.vocab_size))?;
     let micro_batch_size = plan(dataset.train.mean_piece().round() as usize)?;
     let (trained, frozen) = recipe.trained_and_frozen();
+    let (step, rows) = earlier_state.as_ref().map_or((0, 0), |earlier| (earlier.step, earlier.rows));
+    let data = dataset.train.fingerprint();
+    if let Some((checkpoint, earlier)) = resumed {
+        resume::check_data(&data, checkpoint, earlier)?;
+    }
+    let extent = Extent::of(config, &dataset.train, Extent { steps: step, rows })?;
+    let config = &mut recipe.config;
+    config.train.micro_batch_size = Some(micro_batch_size);
+    config.optimizer.warmup_steps = Some(Schedule::new(&config.optimizer, extent.steps).warmup_steps);
+
+    let config = &recipe.config;
     let mut state = TrainingState {
-        step: 0,
-        rows: 0,
+        step,
+        rows,
         tokens: 0,
         micro_batch_size,
-        data: dataset.train.fingerprint(),
+        data,
         start_weights_crc32: recipe.start.as_ref().map(SavedModel::weights_crc32).transpose()?,
         frozen,
         fixed_settings: resume::fixed_settings(config),
         other_settings: resume::other_settings(config),
     };
-    if let Some((checkpoint, earlier)) = resumed {
-        resume::check_data(&state.data, checkpoint, earlier)?;
-        let TrainingState { step, rows, tokens, start_weights_crc32, .. } = *earlier;
-        state = TrainingState { step, rows, tokens, start_weights_crc32, ..state };
-    }
-    let extent = Extent::of(config, &dataset.train, Extent { steps: state.step, rows: state.rows })?;
-
     let mut stepper = recipe.stepper(&compute, group.clone())?;
     if let Some((checkpoint, earlier)) = resumed {
+        (state.tokens, state.start_weights_crc32) = (earlier.tokens, earlier.start_weights_crc32);
         for name in &trained {
             let (first, second) = checkpoint.moments(name)?;
             stepper.set_moments(name, &first, &second)?;
@@ -188,8 +193,6 @@ impl Checked {
         }
         let Recipe { mut config, spec, tokenizer, .. } = recipe;
         let schedule = Schedule::new(&config.optimizer, extent.steps);
-        config.train.micro_batch_size = Some(state.micro_batch_size);
-        config.optimizer.warmup_steps = Some(schedule.warmup_steps);
         config.data.end_token = tokenizer.end_token();
         config.data.chat.chat_date = tokenizer.chat_date();
         if tokenizer == Tokenizer::Bytes {
@@ -260,11 +263,16 @@ fn announce(
     let rows = &dataset.train;
     let train = &config.train;
     note!("run    {}", folder.display());
-    note!("model  {} parameters in {} layers, on {devices}", grouped(parameters), model.spec.layers.len());
+    note!("model  {} parameters in {}, on {devices}", grouped(parameters), counted(model.spec.layers.len(), "layer"));
     match rows.len() {
         0 => note!("data   endless rows of up to {}", model.seq_len),
         count => {
-            note!("data   {} tokens in {} rows of up to {}", grouped(rows.token_count()), grouped(count), model.seq_len)
+            note!(
+                "data   {} tokens in {} of up to {}",
+                grouped(rows.token_count()),
+                counted(count, "row"),
+                model.seq_len
+            )
         }
     }
     for (number, (source, share)) in rows.shares().enumerate().filter(|_| rows.sources().len() > 1) {
@@ -283,9 +291,9 @@ fn announce(
         );
     }
     note!(
-        "plan   {} steps of {} rows, {} a pass{}",
-        grouped(extent.steps),
-        train.batch_size,
+        "plan   {} of {}, {} a pass{}",
+        counted(extent.steps, "step"),
+        counted(train.batch_size, "row"),
         train.micro_batch_size.unwrap_or(train.batch_size),
         if rows.is_endless() {
             String::new()

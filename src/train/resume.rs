@@ -25,6 +25,10 @@ pub(super) fn fixed_settings(config: &Config) -> Value {
     })
 }
 
+/// The (table, key) of the settings whose defaults the launch works out. An older checkpoint may have them unset.
+const WORKED_OUT: [(&str, &str); 2] = [("train", "micro_batch_size"), ("optimizer", "warmup_steps")];
+
+/// `config` has the settings of [`WORKED_OUT`] filled in, so that a default and its value spelt out are the same.
 pub(super) fn other_settings(config: &Config) -> Value {
     let lora = config.lora.as_ref().map(|lora| json!({"dropout": lora.dropout}));
     json!({"model": {"from": config.from}, "train": config.train, "optimizer": config.optimizer, "lora": lora})
@@ -56,7 +60,11 @@ pub(super) fn check_data(data: &Fingerprint, checkpoint: &SavedModel, state: &Tr
 
 pub(super) fn report(config: &Config, checkpoint: &SavedModel, state: &TrainingState, is_branch: bool) {
     note!("{} from {}", if is_branch { "branching" } else { "resuming" }, checkpoint.folder.display());
-    for change in changes("", &state.other_settings, &other_settings(config)) {
+    let (before, mut now) = (&state.other_settings, other_settings(config));
+    for (table, key) in WORKED_OUT.into_iter().filter(|&(table, key)| before[table][key].is_null()) {
+        now[table][key] = Value::Null;
+    }
+    for change in changes("", before, &now) {
         note!("  {change}");
     }
 }

@@ -29,6 +29,18 @@ fn a_resume_finds_its_folder_and_keeps_its_micro_batch_size() {
 }
 
 #[test]
+fn a_resume_lists_the_values_that_change_however_they_were_given() {
+    let sandbox = Sandbox::new();
+    sandbox.train("run", "--stop-after 2");
+    for (config, step) in [("run/config.toml", 3), ("tiny.toml", 4)] {
+        let notes = sandbox.run(&format!("--config {config} --out run --resume --stop-after {step}")).stderr;
+        assert!(notes.contains("resuming from") && !notes.contains("is now"), "{notes}");
+    }
+    let longer = sandbox.train("run", "--resume --stop-after 5 --set train.steps=40");
+    assert_says(&longer.stderr, "`optimizer.warmup_steps` was 0 and is now 2");
+}
+
+#[test]
 fn a_damaged_checkpoint_gives_a_warning_and_the_one_before_it_is_used() {
     let sandbox = Sandbox::new();
     sandbox.train("unbroken", "");
