@@ -88,7 +88,7 @@ impl Config {
         let layers = read_model::read_layers(&root, &model)?;
         let mut config = Self {
             seed: root.count("seed", 0..=i64::MAX as u64, 1)?,
-            from: model.get("from").map(|field| field.path_or_hub_id()).transpose()?,
+            from: read_model::saved_model(&model).map(|field| field.path_or_hub_id()).transpose()?,
             shape: read_model::read_shape(&model, &layers)?,
             replace: Replacements::read(&model, &layers)?,
             rope_change: RopeChange::read(&model)?,

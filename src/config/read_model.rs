@@ -39,6 +39,13 @@ pub(super) fn read_layers(root: &Table<'_>, model: &Table<'_>) -> Result<Vec<Lay
     tables.iter().map(|(name, field)| read_layer(name, field, width)).collect()
 }
 
+/// `model.from`, unless it is turned off. A folder that is named `none` is a model like any other.
+pub(super) fn saved_model<'a>(model: &Table<'a>) -> Option<Field<'a>> {
+    model
+        .get("from")
+        .filter(|field| field.clone().unless_off().is_some() || field.path().is_ok_and(|path| path.is_dir()))
+}
+
 /// `None` if `[model]` takes its shape from `from`.
 pub(super) fn read_shape(model: &Table<'_>, defined: &[LayerSpec]) -> Result<Option<Shape>> {
     let given: Vec<&str> = keys::MODEL
@@ -47,7 +54,8 @@ pub(super) fn read_shape(model: &Table<'_>, defined: &[LayerSpec]) -> Result<Opt
         .filter(|key| !rope_change::KEYS.contains(key) && model.get(key).is_some())
         .collect();
     // A registered mixer needs the width before that model is opened.
-    if matches!(given[..], ["from"] | ["from", "replace"] | ["from", "replace", "width"]) {
+    let has_no_shape = matches!(given[..], ["from"] | ["from", "replace"] | ["from", "replace", "width"]);
+    if has_no_shape && saved_model(model).is_some() {
         return Ok(None);
     }
     let spec = ModelSpec {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::field::Table;
-use super::read_model::find_layer;
+use super::read_model::{find_layer, saved_model};
 use super::spec::{LayerSpec, ModelSpec, NormPlacement};
 use super::tree::Origin;
 use crate::error::Result;
@@ -28,7 +28,7 @@ impl Replacements {
                 tables.insert(index, (find_layer(&field, defined)?.clone(), field.origin().clone()));
             }
         }
-        if !tables.is_empty() && model.get("from").is_none() {
+        if !tables.is_empty() && saved_model(model).is_none() {
             return Err(model.error("replace", "needs `model.from`, the model whose layers it replaces"));
         }
         let width = model.optional("width", |field| Ok((field.count(1..=usize::MAX)?, field.origin().clone())))?;

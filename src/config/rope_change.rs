@@ -1,6 +1,7 @@
 //! `model.rope_theta` and `model.rope_scaling`: another RoPE for a model whose layers the config does not spell out.
 
 use super::field::{Bounds, Table};
+use super::read_model::saved_model;
 use super::tree::Origin;
 use super::{MixerSpec, ModelSpec, RopeScaling};
 use crate::error::Result;
@@ -18,7 +19,7 @@ pub(crate) struct RopeChange {
 impl RopeChange {
     pub(super) fn read(model: &Table<'_>) -> Result<Option<Self>> {
         let Some(first) = KEYS.iter().find_map(|key| model.get(key)) else { return Ok(None) };
-        if model.get("from").is_none() {
+        if saved_model(model).is_none() {
             return Err(first.error("needs `model.from`; a new model sets it in a layer's \"attention\" mixer"));
         }
         Ok(Some(Self {

@@ -85,6 +85,19 @@ fn set_reaches_list_items_and_turns_options_off() {
 }
 
 #[test]
+fn model_from_turns_off_unless_a_folder_has_that_name() {
+    let config = BASE.replace("[model]", "[model]\nfrom = 'none'");
+    assert_eq!(load_files(&[("a.toml", &config)], &[]).1.unwrap().from, None);
+    let with_folder = [("a.toml", config.as_str()), ("none/config.json", "")];
+    let (folder, found) = load_files(&with_folder, &[]);
+    assert_eq!(found.unwrap().from, Some(folder.join("none")));
+    assert_eq!(load_files(&with_folder, &["model.from=false"]).1.unwrap().from, None);
+    assert_refused(Config::from_toml("model.from = false"), &["`model.width` is missing"]);
+    assert_refused(load(&["model={from=false, rope_theta=5}"]), &["needs `model.from`"]);
+    assert_refused(load(&["model={from=false, replace={1='gdn'}}"]), &["needs `model.from`"]);
+}
+
+#[test]
 fn a_misspelt_key_shows_its_file_its_line_and_the_right_spelling() {
     let (_, config) = load_files(&[("a.toml", "extends = 'b.toml'"), ("b.toml", &BASE.replace("width", "widht"))], &[]);
     assert_refused(config, &["b.toml:3:1", "`model.widht`", "did you mean `width`?"]);
@@ -235,5 +248,25 @@ fn fuzz_config() {
             assert_eq!(written(&Config::from_toml(&text).unwrap()), Some(text));
         }
         true
+    });
+}
+
+/// The first line of an input is a `--set`, and the rest is laid over the base config.
+#[test]
+fn fuzz_sweeps_and_overrides() {
+    let samples = [
+        "train.steps=20\n[sweep]\nseeds = [1, 2]\ngrid = { optimizer.lr = [1e-3, 2], 'model.layers.0' = ['attn'] }",
+        "optimizer.lr_factors.layers.[0-1].*=2\n[sweep.variants]\na = {}\nb = { 'model.width' = 8, train.epochs = 2 }",
+        "sweep.grid={data.train=[{task='parity', length=[4, 8]}, ['a', 'b']]}\nsweep.seeds = 3",
+    ];
+    let path = Path::new("sweep.toml");
+    let base = tree::parse_file(BASE, path, -1).unwrap();
+    crate::fuzz::fuzz("sweeps", &samples.map(|text| text.as_bytes().to_vec()), 1500, |_, input| {
+        let text = String::from_utf8_lossy(input);
+        let (assignment, file) = text.split_once('\n').unwrap_or((&text, ""));
+        let mut files = base.clone();
+        let merged = tree::parse_file(file, path, 0).and_then(|overlay| tree::merge(&mut files, overlay));
+        let runs = merged.and_then(|()| sweep::read_sweep(&files, path, &[assignment.to_owned()]));
+        runs.inspect(|runs| assert!(!runs.is_empty())).is_ok()
     });
 }

@@ -12,7 +12,7 @@ pub(super) fn model() -> Value {
     let replace = map_of(text().or_off()).and(json!({"propertyNames": {"pattern": "^(0|[1-9][0-9]*)$"}}));
     let mix = number(Positive).and(json!({"exclusiveMaximum": 1})).by_default(0.2);
     let entries = [
-        ("from", text(), "A run folder, checkpoint, export, transformers folder or hub id to start from"),
+        ("from", text().or_off(), "A run folder, checkpoint, export, transformers folder or hub id to start from"),
         ("replace", replace.or_off(), "With `from`: for layers by number, from 0, the spec whose mixers they get"),
         ("width", count(1, MAX_WIDTH), "The width of the residual stream"),
         ("layers", one_or_more(text()), "Names of [layer.NAME] tables, bottom first"),
