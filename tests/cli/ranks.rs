@@ -69,6 +69,18 @@ fn ranks_match_one_process(engine: Engine, counts: &[usize], tolerance: f64) {
     assert_eq!(std::fs::read_dir(sandbox.path("runs")).unwrap().count(), counts.len());
 }
 
+/// Only the adapters travel, and a row's dropout does not depend on its rank.
+fn ranks_train_the_same_adapters(engine: Engine) {
+    let sandbox = Sandbox::new();
+    sandbox.train("base", "");
+    let lora = "--resume --set model.from=base --set lora={rank=3,dropout=0.2} --set train.batch_size=5";
+    engine.run(&sandbox, 1, &format!("--out one {lora}"));
+    for (ranks, step) in [(2, 6), (3, 10)] {
+        engine.run(&sandbox, ranks, &format!("--out run {lora} --stop-after {step}"));
+    }
+    assert_same_within(&sandbox, "run", "one", 1e-4);
+}
+
 fn a_checkpoint_resumes_under_other_ranks(engine: Engine) {
     let sandbox = Sandbox::new();
     // Of three ranks, one has no rows.
@@ -160,6 +172,12 @@ fn mpi_ranks_match_one_process() {
 
 #[test]
 #[cfg_attr(not(feature = "mpi"), ignore = "needs Open MPI and --features mpi")]
+fn mpi_ranks_train_the_same_adapters() {
+    ranks_train_the_same_adapters(Engine::Mpi);
+}
+
+#[test]
+#[cfg_attr(not(feature = "mpi"), ignore = "needs Open MPI and --features mpi")]
 fn mpi_resumes_under_other_ranks() {
     a_checkpoint_resumes_under_other_ranks(Engine::Mpi);
 }
@@ -202,6 +220,12 @@ fn nccl_ranks_match_one_process() {
 #[ignore = "needs a CUDA card and --features nccl"]
 fn nccl_ranks_follow_one_process_in_bf16() {
     ranks_match_one_process(Engine::Nccl("--precision bf16"), &[2], 5e-3);
+}
+
+#[test]
+#[ignore = "needs a CUDA card and --features nccl"]
+fn nccl_ranks_train_the_same_adapters() {
+    ranks_train_the_same_adapters(NCCL_F32);
 }
 
 #[test]
