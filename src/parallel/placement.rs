@@ -64,7 +64,7 @@ impl Placement {
         }
     }
 
-    fn read(environment: Environment<'_>) -> Result<Option<Self>> {
+    pub(super) fn read(environment: Environment<'_>) -> Result<Option<Self>> {
         let number = |name: &str| {
             let parse =
                 |value: String| value.parse().map_err(|_| bad_input!("{name} is {value:?}, not a whole number"));

@@ -87,6 +87,7 @@ mod tests {
     use std::sync::mpsc::{Receiver, channel};
 
     use super::*;
+    use crate::parallel::Placement;
     use crate::parallel::placement::tests::environment;
     use crate::parallel::star::Star;
 
@@ -99,6 +100,22 @@ mod tests {
         assert_eq!(read("SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=a-[03-05,9]b,c[1]").unwrap().0.unwrap(), "a-03b");
         assert_eq!(first_host("one,two[1-2]"), "one");
         assert!(read("OMPI_COMM_WORLD_LOCAL_SIZE=2").unwrap_err().to_string().contains("MASTER_ADDR"));
+    }
+
+    /// Only the variables are read; nothing is opened.
+    #[test]
+    fn fuzz_launcher_variables() {
+        let samples = [
+            "WORLD_SIZE=4 RANK=3 LOCAL_RANK=1 TORCHELASTIC_RUN_ID=a MASTER_ADDR=node MASTER_PORT=1234",
+            "SLURM_STEP_NUM_TASKS=16 SLURM_PROCID=9 SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_STEP_NODELIST=a-[03-05,9]b,c[1]",
+            "OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_LOCAL_SIZE=2",
+        ];
+        crate::fuzz::fuzz("launcher variables", &samples.map(|words| words.as_bytes().to_vec()), 3000, |_, input| {
+            let words = String::from_utf8_lossy(input);
+            let Ok(Some(placement)) = Placement::read(&environment(&words)) else { return false };
+            assert!(placement.rank < placement.size);
+            Rendezvous::read(&environment(&words), placement.size).is_ok()
+        });
     }
 
     /// A leader of three ranks, whose losses go to the receiver.

@@ -13,6 +13,8 @@ mod run_page;
 mod stack;
 mod table;
 mod tensorboard;
+#[cfg(test)]
+mod tests;
 mod text;
 
 use std::time::{SystemTime, UNIX_EPOCH};

@@ -1,5 +1,6 @@
 mod chats;
 mod formats;
+mod questions;
 mod rows;
 mod store;
 mod templates;
