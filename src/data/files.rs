@@ -24,7 +24,22 @@ pub(crate) fn expand(patterns: &[PathBuf]) -> Result<Vec<PathBuf>> {
             }
         }
     }
+    found.iter().filter(|path| !path.is_dir()).try_for_each(|path| require_content(path))?;
     Ok(found)
+}
+
+/// Refuses what has a data file's name and is none.
+fn require_content(path: &Path) -> Result<()> {
+    const LFS_POINTER: &[u8] = b"version https://git-lfs.github.com/spec/";
+    const MAX_POINTER_BYTES: u64 = 1024;
+    let (about, shown) = (path.metadata().reading(path)?, path.display());
+    if !about.is_file() {
+        return Err(bad_input!("{shown} is a pipe or a device, and data is read more than once; save it to a file"));
+    }
+    if about.len() < MAX_POINTER_BYTES && fs::read(path).reading(path)?.starts_with(LFS_POINTER) {
+        return Err(bad_input!("{shown} is a Git LFS pointer, not the data; fetch that with `git lfs pull`"));
+    }
+    Ok(())
 }
 
 /// The files and folders that match, in upper or lower case.

@@ -7,7 +7,7 @@ use std::path::Path;
 use indicatif::ProgressBar;
 
 use super::extension;
-use crate::error::{FileContext, Result};
+use crate::error::{FileContext, Result, bad_input};
 
 const BUFFER_BYTES: usize = 1 << 16;
 
@@ -29,8 +29,24 @@ pub(super) fn detect(path: &Path) -> Result<Option<Compression>> {
         [0x1f, 0x8b, 8, _] => Some(Compression::Gzip),
         // The second is a frame without content, with which pzstd starts.
         [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Some(Compression::Zstd),
+        _ if is_named_so(path) && nearly_compressed(&start) => {
+            return Err(bad_input!(
+                "{}: its compressed data is damaged or cut short (in its first bytes); if it is not compressed, rename it",
+                path.display()
+            ));
+        }
         _ => None,
     })
+}
+
+/// Whether a file's `start` is one of the marks above, cut short or with one wrong byte. Text takes any bytes, so such a
+/// file would otherwise be trained on as it is.
+fn nearly_compressed(start: &[u8]) -> bool {
+    let is_near = |mark: &[u8]| {
+        let wrong = mark.iter().zip(start).filter(|(expected, found)| expected != found).count();
+        if start.len() < mark.len() { wrong == 0 && !start.is_empty() } else { wrong <= 1 }
+    };
+    [&[0x1f, 0x8b, 8][..], &[0x28, 0xb5, 0x2f, 0xfd], &[0x50, 0x2a, 0x4d, 0x18]].into_iter().any(is_near)
 }
 
 pub(super) fn open(path: &Path, progress: &ProgressBar) -> Result<Box<dyn BufRead>> {

@@ -1,5 +1,6 @@
 //! Which of a row's fields make its document, whatever the format of the file.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde_json::{Map, Value};
@@ -13,6 +14,8 @@ pub(super) const IDS_FIELD: &str = "input_ids";
 pub(super) const LABELS_FIELD: &str = "labels";
 /// The label of a token that is no target.
 pub(in crate::data) const IGNORED_LABEL: i64 = -100;
+/// Stands for a label that is neither an id nor [`IGNORED_LABEL`].
+const UNFIT_LABEL: i64 = -1;
 /// The most field names that a message lists.
 pub(super) const FIELDS_SHOWN: usize = 12;
 
@@ -21,7 +24,7 @@ pub(super) const FIELDS_SHOWN: usize = 12;
 pub(super) struct Fields {
     pub text: Option<Vec<u8>>,
     pub ids: Option<Vec<u32>>,
-    /// Only if it is a list of whole numbers: many data sets keep a row's class under this name.
+    /// Only if it may be meant for the tokens: many data sets keep a row's class under this name.
     pub labels: Option<Vec<i64>>,
     /// The fields of a chat. Their values are needed only if there are neither ids nor text.
     pub chat: Map<String, Value>,
@@ -31,26 +34,37 @@ pub(super) struct Fields {
 
 pub(super) struct Row {
     pub content: Content,
-    /// The field that is used, if the row could be a document in another way too.
-    preferred: Option<&'static str>,
+    ambiguity: Option<Ambiguity>,
+}
+
+/// A way in which a row could be another document too.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Ambiguity {
+    IdsAndMore,
+    TextAndChat,
+    SystemBesideMessages,
 }
 
 impl Fields {
     /// With a `text_field`, that field is the document. Without, it is `input_ids`, or else `text`, or else a chat.
     pub(super) fn row(self, text_field: Option<&str>) -> Result<Row, String> {
         let has_chat = self.has_chat();
-        let (content, preferred) = match self {
+        let (content, ambiguity) = match self {
             Self { ids: Some(ids), labels, text, .. } => {
-                (labelled(ids, labels)?, (text.is_some() || has_chat).then_some(IDS_FIELD))
+                (labelled(ids, labels)?, (text.is_some() || has_chat).then_some(Ambiguity::IdsAndMore))
             }
-            Self { text: Some(text), .. } => (Content::Text(text), has_chat.then_some(TEXT_FIELD)),
-            Self { chat, .. } if has_chat => (Content::Chat(Chat::of_row(chat)?.into()), None),
+            Self { text: Some(text), .. } => (Content::Text(text), has_chat.then_some(Ambiguity::TextAndChat)),
+            Self { chat, .. } if has_chat => {
+                let has_system = chat.get("system").is_some_and(|text| !text.is_null() && text != "");
+                let ambiguity = has_system && !chat.contains_key("conversations");
+                (Content::Chat(Chat::of_row(chat)?.into()), ambiguity.then_some(Ambiguity::SystemBesideMessages))
+            }
             Self { chat, mut others, .. } => {
                 others.splice(..0, chat.into_iter().map(|(name, _)| name));
                 return Err(no_document(text_field, &others));
             }
         };
-        Ok(Row { content, preferred })
+        Ok(Row { content, ambiguity })
     }
 
     pub(super) fn has_chat(&self) -> bool {
@@ -71,6 +85,16 @@ pub(super) fn token_id(id: i128) -> Result<u32, String> {
     u32::try_from(id).map_err(|_| format!("`{IDS_FIELD}` holds {id}, which is not a token id of any vocabulary"))
 }
 
+/// An item of a list of labels. pandas writes whole numbers as floats.
+pub(super) fn label(number: Option<f64>) -> i64 {
+    number.filter(|number| number.fract() == 0.0).map_or(UNFIT_LABEL, |number| number as i64)
+}
+
+/// A string is a class, unless it is a list that was saved as text. That must be refused, or the prompt would be trained on.
+pub(super) fn labels_in_text(text: &str) -> Option<Vec<i64>> {
+    (text.trim_start().starts_with('[') && text.contains("-100")).then(|| vec![IGNORED_LABEL, UNFIT_LABEL])
+}
+
 /// Labels are as transformers takes them: not shifted.
 fn labelled(ids: Vec<u32>, labels: Option<Vec<i64>>) -> Result<Content, String> {
     let Some(labels) = labels.filter(|labels| labels.len() == ids.len() || labels.contains(&IGNORED_LABEL)) else {
@@ -79,7 +103,8 @@ fn labelled(ids: Vec<u32>, labels: Option<Vec<i64>>) -> Result<Content, String> 
     let fits = |(&id, &label): (&u32, &i64)| label == IGNORED_LABEL || label == i64::from(id);
     if labels.len() != ids.len() || !ids.iter().zip(&labels).all(fits) {
         return Err(format!(
-            "`{LABELS_FIELD}` must repeat `{IDS_FIELD}`, not shifted, with {IGNORED_LABEL} for each token that is no target"
+            "`{LABELS_FIELD}` must repeat `{IDS_FIELD}` as a list, not shifted, with {IGNORED_LABEL} for each token \
+             that is no target"
         ));
     }
     let is_target: Vec<bool> = labels.iter().map(|&label| label != IGNORED_LABEL).collect();
@@ -104,25 +129,28 @@ pub(super) fn no_document(text_field: Option<&str>, fields: &[String]) -> String
 
 /// Counts the rows of a file that could be a document in two ways.
 #[derive(Default)]
-pub(super) struct Ambiguities {
-    first: Option<(Place, &'static str)>,
-    rows: u64,
-}
+pub(super) struct Ambiguities(BTreeMap<Ambiguity, (Place, u64)>);
 
 impl Ambiguities {
     pub(super) fn add(&mut self, row: &Row, place: Place) {
-        self.first = self.first.or(row.preferred.map(|field| (place, field)));
-        self.rows += u64::from(row.preferred.is_some());
+        if let Some(kind) = row.ambiguity {
+            self.0.entry(kind).or_insert((place, 0)).1 += 1;
+        }
     }
 
     pub(super) fn report(self, path: &Path) {
-        let Some((place, field)) = self.first else { return };
-        let both =
-            if field == IDS_FIELD { "both `text` and `input_ids`, or ids and a chat" } else { "`text` and a chat" };
-        let message = format!(
-            "{} rows, from this one on, have {both}; their `{field}` field is used, and `data.text_field` can name another",
-            grouped(self.rows)
-        );
-        note!("{}", place.error(path, message));
+        let used = |field| format!("their `{field}` field is used, and `data.text_field` can name another");
+        for (kind, (first, rows)) in self.0 {
+            let (both, outcome) = match kind {
+                Ambiguity::IdsAndMore => ("both `text` and `input_ids`, or ids and a chat", used(IDS_FIELD)),
+                Ambiguity::TextAndChat => ("`text` and a chat", used(TEXT_FIELD)),
+                Ambiguity::SystemBesideMessages => (
+                    "a `system` field",
+                    "it is read only beside `conversations`, so make it the first message to train on it".to_owned(),
+                ),
+            };
+            let message = format!("{} rows, from this one on, have {both}; {outcome}", grouped(rows));
+            note!("{}", first.error(path, message));
+        }
     }
 }

@@ -10,7 +10,9 @@ use parquet::record::Field;
 use parquet::schema::types::Type;
 use serde_json::Value;
 
-use super::fields::{Ambiguities, Fields, IDS_FIELD, LABELS_FIELD, TEXT_FIELD, chat_field, no_document, token_id};
+use super::fields::{
+    Ambiguities, Fields, IDS_FIELD, LABELS_FIELD, TEXT_FIELD, chat_field, label, labels_in_text, no_document, token_id,
+};
 use super::{Accept, DataFile, Piece, Place, compression};
 use crate::data::chat::is_chat;
 use crate::error::{FileContext, Result};
@@ -88,9 +90,7 @@ fn fields_of(columns: Vec<(String, Field)>, text_field: Option<&str>) -> Result<
                 fields.chat.insert(field.to_owned(), json_of(&value));
             }
             _ if is_text => return Err(format!("`{name}` must be a string")),
-            (value, _) if name == LABELS_FIELD => {
-                fields.labels = integers(&value).and_then(|all| all.into_iter().map(|n| n.try_into().ok()).collect());
-            }
+            (value, _) if name == LABELS_FIELD => fields.labels = labels_of(&value),
             (value, _) => {
                 let ids = integers(&value).ok_or_else(|| format!("`{name}` must be a list of ids"))?;
                 fields.ids = Some(ids.into_iter().map(token_id).collect::<Result<_, _>>()?);
@@ -98,6 +98,20 @@ fn fields_of(columns: Vec<(String, Field)>, text_field: Option<&str>) -> Result<
         }
     }
     Ok(fields)
+}
+
+fn labels_of(field: &Field) -> Option<Vec<i64>> {
+    let item = |item: &Field| match *item {
+        Field::Null => Some(None),
+        Field::Float(number) => Some(Some(number.into())),
+        Field::Double(number) => Some(Some(number)),
+        _ => integer(item).map(|number| Some(number as f64)),
+    };
+    match field {
+        Field::Str(text) => labels_in_text(text),
+        Field::ListInternal(list) => list.elements().iter().map(|element| item(element).map(label)).collect(),
+        _ => None,
+    }
 }
 
 fn integers(list: &Field) -> Option<Vec<i128>> {

@@ -5,7 +5,9 @@ use std::fmt;
 use serde::de::{self, Deserialize, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
-use super::fields::{FIELDS_SHOWN, Fields, IDS_FIELD, LABELS_FIELD, Row, TEXT_FIELD, chat_field, token_id};
+use super::fields::{
+    FIELDS_SHOWN, Fields, IDS_FIELD, LABELS_FIELD, Row, TEXT_FIELD, chat_field, label, labels_in_text, token_id,
+};
 use crate::data::chat::MAX_CHAT_BYTES;
 
 pub(super) const EXPECTED: &str = r#"each row must be one JSON object, such as {"text": "..."}"#;
@@ -118,7 +120,7 @@ impl<'de> Visitor<'de> for FieldReader<'_> {
                 let ids: Option<Vec<Id>> = row.next_value().map_err(|cause| about(&name, "a list of ids", cause))?;
                 std::mem::replace(&mut fields.ids, ids.map(|ids| ids.into_iter().map(|id| id.0).collect())).is_some()
             } else if name == LABELS_FIELD && self.builds == Builds::Labels {
-                fields.labels = row.next_value()?;
+                fields.labels = row.next_value::<Labels>()?.0;
                 continue;
             } else {
                 if row.next_value::<Option<IgnoredAny>>()?.is_some() {
@@ -171,6 +173,32 @@ impl<'de> Visitor<'de> for TextField {
 
     fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self, A::Error> {
         IgnoredAny.visit_seq(items).map(|_| Self::Objects)
+    }
+}
+
+/// Any other value than a string or a list of numbers and nulls is an error, and then counts as a class.
+struct Labels(Option<Vec<i64>>);
+
+impl<'de> Deserialize<'de> for Labels {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self(None))
+    }
+}
+
+impl<'de> Visitor<'de> for Labels {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a list of labels")
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Self, E> {
+        Ok(Self(labels_in_text(text)))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self, A::Error> {
+        let labels = std::iter::from_fn(|| items.next_element().transpose()).map(|item| item.map(label));
+        Ok(Self(Some(labels.collect::<Result<_, _>>()?)))
     }
 }
 

@@ -169,10 +169,11 @@ fn markers_give_the_targets_and_an_earlier_answer_can_be_left_out() {
 fn labels_pick_the_targets_of_ids() {
     let read = |labels: Value| shown(&json!({"input_ids": [5, 6, 7, 8], "labels": labels}), &Tokenizer::Bytes);
     assert_eq!(read(json!([5, -100, 7, -100])).unwrap(), "<5><6>«<7>»<8>");
-    for unused in [json!([-100, 6, 7, 8]), json!(3), json!(["spam"]), json!([1])] {
+    assert_eq!(read(json!([5.0, -100.0, 7.0, -100.0])).unwrap(), "<5><6>«<7>»<8>");
+    for unused in [json!([-100, 6, 7, 8]), json!(3), json!(["spam"]), json!([1]), json!("ham"), json!([0.5, 0.5])] {
         assert_eq!(read(unused).unwrap(), "<5>«<6><7><8>»");
     }
-    for wrong in [json!([6, 7, 8, -100]), json!([-100, 6])] {
+    for wrong in [json!([6, 7, 8, -100]), json!([-100, 6]), json!([null, null, 7, 8]), json!("[-100, -100, 7, 8]")] {
         assert!(read(wrong).unwrap_err().to_string().contains("a.jsonl:1: `labels` must repeat `input_ids`"));
     }
 }
@@ -266,7 +267,7 @@ fn fuzz_chat_rows() {
         json!({"prompt": parts, "completion": [{"role": "assistant", "content": "a", "weight": 1}]}),
         json!({"conversations": [{"from": "function_call", "value": "{}"}], "system": "s", "chat_template_kwargs": {}}),
         chat(&["q", "<think>語</think> a", "r", "b"]),
-        json!({"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}),
+        json!({"input_ids": [1, 2, 3], "labels": [-100, -100.0, 3]}),
     ];
     let tokenizers = [templated(REASONING), templated(MARKED), Tokenizer::Bytes];
     fuzz("chat rows", &rows.map(|row| row.to_string().into_bytes()), 1000, |_, input| {

@@ -71,6 +71,22 @@ fn the_way_a_file_was_saved_changes_nothing() {
 }
 
 #[test]
+fn a_compressed_file_with_damage_in_its_first_bytes_is_not_taken_for_text() {
+    let zstd = [0x28, 0xb5, 0x2f, 0xfd, 0x20, 1, 9, 0, 0, b'a'];
+    for (name, whole) in [("a.txt.gz", gzip(b"some words")), ("a.txt.zst", zstd.to_vec())] {
+        for at in 0..3 {
+            let mut flipped = whole.clone();
+            flipped[at] ^= 0x41;
+            for content in [&flipped[..], &whole[..=at]] {
+                let error = read(name, content, &Tokenizer::Bytes).unwrap_err().to_string();
+                assert!(error.contains("damaged or cut short"), "{error}");
+            }
+        }
+    }
+    assert_eq!(bytes("unpacked.txt.gz", "(a)"), [ids_of("(a)")]);
+}
+
+#[test]
 fn a_blocks_end_splits_neither_a_character_nor_a_line_end() {
     for short in 1..=5 {
         let text = "a".repeat((1 << 20) - short) + "🦀\r\nb";
