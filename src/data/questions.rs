@@ -10,6 +10,8 @@ use crate::error::{Result, bad_input};
 
 /// Each list has our name first, and then those of well-known data sets.
 const PROMPT_FIELDS: &[&str] = &["prompt", "question", "query", "context", "ctx"];
+/// What a `question` is asked about.
+const PASSAGE_FIELDS: &[&str] = &["context", "ctx", "passage", "article"];
 const CHOICES_FIELDS: &[&str] = &["choices", "endings", "options"];
 const ANSWER_FIELDS: &[&str] = &["answer", "label", "gold", "answerKey"];
 /// A row with one of these is a document, whatever else it has.
@@ -93,9 +95,17 @@ fn question(row: &Row, reading: Reading<'_>) -> Result<Question, String> {
     let answer = index.ok_or_else(|| {
         format!("`{name}` is {answer}, which is none of the {} choices; give an index, from 0", texts.len())
     })?;
+    Ok(Question { choices: tokenise(&prompt(row)?, &texts, reading)?, answer })
+}
+
+fn prompt<'a>(row: &'a Row) -> Result<String, String> {
+    let text = |(name, value): (&str, &'a Value)| value.as_str().ok_or_else(|| format!("`{name}` must be a string"));
     let (name, prompt) = field(row, PROMPT_FIELDS)?;
-    let prompt = prompt.as_str().ok_or_else(|| format!("`{name}` must be a string"))?;
-    Ok(Question { choices: tokenise(prompt, &texts, reading)?, answer })
+    let prompt = text((name, prompt))?;
+    match field(row, PASSAGE_FIELDS).ok().filter(|_| name == "question").map(text).transpose()? {
+        Some(passage) if !prompt.contains(passage) => Ok(format!("{passage}\n{prompt}")),
+        _ => Ok(prompt.to_owned()),
+    }
 }
 
 /// A number is an index. A string is a choice's label, its text, an index or a letter, tried in this order.

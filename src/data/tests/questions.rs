@@ -2,12 +2,30 @@ use serde_json::json;
 
 use super::*;
 
+#[test]
+fn a_question_follows_its_passage() {
+    let reading = Reading { tokenizer: &Tokenizer::Bytes, options: &ReadOptions::default(), vocab_size: 257 };
+    let file = tempfile::Builder::new().suffix(".jsonl").tempfile().unwrap();
+    for (mut row, prompt) in [
+        (json!({"context": "A red hat.", "question": "Colour?"}), "A red hat.\nColour?"),
+        (json!({"article": "A hat.", "question": "A hat. Colour?"}), "A hat. Colour?"),
+        (json!({"context": "", "question": "Colour?"}), "Colour?"),
+        (json!({"context": "a note", "prompt": "Colour?"}), "Colour?"),
+    ] {
+        (row["choices"], row["answer"]) = (json!(["r", "b"]), json!(0));
+        fs::write(file.path(), row.to_string()).unwrap();
+        let mut batch = Batch::default();
+        read_questions(&[file.path().to_owned()], reading).unwrap().unwrap()[0].choices[0].append(99, &mut batch);
+        assert_eq!(batch.inputs, Vec::from_iter(format!("{prompt} ").bytes().map(u32::from)));
+    }
+}
+
 /// Whatever is accepted has its answer among its choices, and each choice makes a row with its own targets.
 #[test]
 fn fuzz_questions() {
     let rows = [
         json!({"prompt": "2 + 2 is", "choices": ["4", " 語"], "answer": 0}),
-        json!({"question": "", "choices": {"text": ["a", "b"], "label": ["A", "B"]}, "answerKey": "B"}),
+        json!({"question": "", "passage": "p", "choices": {"text": ["a", "b"], "label": ["A", "B"]}, "answerKey": "B"}),
         json!({"ctx": "a ", "endings": ["b", "c", "d"], "label": "2"}),
     ];
     let reading = Reading { tokenizer: &Tokenizer::Bytes, options: &ReadOptions::default(), vocab_size: 257 };
