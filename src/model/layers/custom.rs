@@ -21,6 +21,7 @@ const SHALLOW_TOKENS: usize = 128;
 const DEEP_STACK_BYTES: usize = 1 << 30;
 /// The tokens of each of the two rows that test whether the mixer is causal.
 const PROBE_TOKENS: usize = 7;
+const PROBE_NUDGE: f32 = 0.02;
 /// A guess at the activations that autograd holds for each output element; only the memory estimate needs it.
 const GRAPH_COPIES: f64 = 24.0;
 
@@ -112,11 +113,26 @@ impl CustomMixer {
     }
 
     /// A mixer that looks ahead reaches a loss near zero and generates nonsense. So, once: change the second half of
-    /// one row and all of another, and see that the first half's output stays.
+    /// one row and all of another, and see that the first half's output stays. Also with every parameter nudged, since
+    /// training opens a path that starts at zero.
     fn require_causal(&self, pass: &Pass, width: usize, parameters: &MixerParameters) -> Result<()> {
         if self.is_known_causal.load(Ordering::Relaxed) {
             return Ok(());
         }
+        let nudge = |(name, value): &(String, Tensor)| {
+            let steps = (0..value.elem_count()).map(|at| PROBE_NUDGE * (1.5 + (at as f32).sin()));
+            let steps = Tensor::from_iter(steps, value.device())?.to_dtype(value.dtype())?;
+            Ok((name.clone(), (value + steps.reshape(value.shape())?)?))
+        };
+        let nudged = MixerParameters(parameters.0.iter().map(nudge).collect::<Result<_>>()?);
+        if self.looks_ahead(pass, width, parameters)? || self.looks_ahead(pass, width, &nudged)? {
+            return Err(self.error("is not causal: a token's output depends on a later token, another row or chance"));
+        }
+        self.is_known_causal.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn looks_ahead(&self, pass: &Pass, width: usize, parameters: &MixerParameters) -> Result<bool> {
         let (kept, count) = (PROBE_TOKENS / 2, 2 * PROBE_TOKENS * width);
         let [before, after] = [count, kept * width].map(|unchanged| {
             let values = (0..count).map(|at| ((at * at % 1009) as f32 + if at < unchanged { 0.0 } else { 2.0 }).sin());
@@ -125,11 +141,7 @@ impl CustomMixer {
         });
         let largest = |values: &Tensor| values.abs()?.max_all()?.to_dtype(candle_core::DType::F32)?.to_scalar::<f32>();
         let before = before?;
-        if largest(&(after? - &before)?)? > 1e-3 * largest(&before)? {
-            return Err(self.error("is not causal: a token's output depends on a later token, another row or chance"));
-        }
-        self.is_known_causal.store(true, Ordering::Relaxed);
-        Ok(())
+        Ok(largest(&(after? - &before)?)? > 1e-3 * largest(&before)?)
     }
 
     /// The gradient of `x`, and that of each parameter.

@@ -18,12 +18,19 @@ struct ByHand {
 impl Mixer for ByHand {
     fn new(setup: &mut MixerSetup) -> Result<Self> {
         let head_dim = setup.count("head_dim", 1..=64, 4)?;
-        let fault = setup.word("fault", &["no", "looks ahead", "mixes rows", "cuts", "shape", "name"], "no")?;
+        let fault = setup.word(
+            "fault",
+            &["no", "looks ahead", "learns to look", "mixes rows", "cuts", "shape", "name"],
+            "no",
+        )?;
         if setup.flag("even", true)? && head_dim % 2 == 1 {
             return Err(setup.error("head_dim", "must be even"));
         }
         for name in ["q", "k", if fault == "name" { "out" } else { "v" }] {
             setup.matrix(name, head_dim, setup.width());
+        }
+        if fault == "learns to look" {
+            setup.parameter("gate", &[head_dim], Init::Constant(0.0));
         }
         Ok(Self { head_dim, fault })
     }
@@ -41,6 +48,7 @@ impl Mixer for ByHand {
         let weights = weights.broadcast_div(&weights.sum_keepdim(2)?)?;
         let y = if self.fault == "cuts" { weights.detach() } else { weights }.matmul(&v?)?;
         match self.fault {
+            "learns to look" => y.broadcast_add(&y.mean_keepdim(1)?.broadcast_mul(parameters.get("gate")?)?),
             "mixes rows" => y.broadcast_sub(&y.mean_keepdim(0)?),
             "shape" => y.flatten_to(1),
             _ => Ok(y),
@@ -136,6 +144,7 @@ fn a_mixers_faults_and_wrong_options_are_named() {
     let sandbox = Sandbox::new();
     for (option, phrase) in [
         ("fault = 'looks ahead'", "\"by_hand\" of `layers.0.mixer` is not causal"),
+        ("fault = 'learns to look'", "is not causal"),
         ("fault = 'mixes rows'", "is not causal"),
         ("fault = 'cuts'", "no gradient to `layers.1.mixer.0.q`, `layers.1.mixer.0.k`."),
         ("fault = 'shape'", "returned shape [14, 6], not [2, 7, 6]"),
