@@ -144,14 +144,28 @@ pub(crate) fn fill_new_folder<T>(destination: &Path, last: &str, fill: impl FnOn
 pub(crate) enum Unusable {
     /// With the cause.
     Damaged(String),
+    /// It may well be intact, but cannot be read by this user or at this moment. With the cause.
+    Unreadable(String),
     /// Intact, but in a later format.
     Newer { version: u64, known: u64 },
 }
 
 impl Unusable {
+    /// For the file `name`, which could not be read.
+    pub(crate) fn of_file(name: &str, cause: io::Error) -> Self {
+        use io::ErrorKind::{OutOfMemory, PermissionDenied, ResourceBusy, StaleNetworkFileHandle, TimedOut};
+        match cause.kind() {
+            PermissionDenied | OutOfMemory | ResourceBusy | StaleNetworkFileHandle | TimedOut => {
+                Self::Unreadable(format!("{name}: {cause}"))
+            }
+            _ => Self::Damaged(format!("{name}: {cause}")),
+        }
+    }
+
     pub(crate) fn refusal(&self, folder: &Path) -> Error {
         match self {
             Self::Damaged(cause) => bad_input!("{} is damaged ({cause})", folder.display()),
+            Self::Unreadable(cause) => bad_input!("cannot read {} ({cause})", folder.display()),
             Self::Newer { version, known } => bad_input!(
                 "{} has format version {version}, and this train-hybrid reads up to {known}; use a newer one",
                 folder.display()
@@ -172,7 +186,7 @@ pub(crate) fn read_sealed<T: DeserializeOwned>(folder: &Path, name: &str, known:
     let damaged = |cause: &dyn std::fmt::Display| Unusable::Damaged(format!("{name}: {cause}"));
     let mut bytes = Vec::new();
     let read = File::open(folder.join(name)).and_then(|file| file.take(MAX_SEALED_BYTES + 1).read_to_end(&mut bytes));
-    if read.map_err(|cause| damaged(&cause))? as u64 > MAX_SEALED_BYTES {
+    if read.map_err(|cause| Unusable::of_file(name, cause))? as u64 > MAX_SEALED_BYTES {
         return Err(damaged(&format!("it is over the limit of {} MiB", MAX_SEALED_BYTES >> 20)));
     }
     let mut fields: Map<String, Value> = serde_json::from_slice(&bytes).map_err(|cause| damaged(&cause))?;
@@ -187,10 +201,11 @@ pub(crate) fn read_sealed<T: DeserializeOwned>(folder: &Path, name: &str, known:
     }
 }
 
-/// Hides the folder first, so that a kill leaves no half of it under its name.
+/// Hides the folder first, so that a kill leaves no half of it under its name. A write-protected one gets its name back.
 pub(crate) fn remove_folder(path: &Path) -> Result<()> {
     let partial = partial_name(path);
-    fs::rename(path, &partial).and_then(|()| fs::remove_dir_all(&partial)).writing(path)
+    fs::rename(path, &partial).writing(path)?;
+    fs::remove_dir_all(&partial).inspect_err(|_| drop(fs::rename(&partial, path))).writing(path)
 }
 
 fn partial_name(path: &Path) -> PathBuf {

@@ -41,7 +41,7 @@ impl Checkpoints {
             match Manifest::read_verified(&path) {
                 Ok(manifest) => return Ok(Some((path, manifest))),
                 Err(damage @ Unusable::Damaged(_)) => warning!("{}; trying the one before it", damage.refusal(&path)),
-                Err(newer) => return Err(newer.refusal(&path)),
+                Err(sound) => return Err(sound.refusal(&path)),
             }
         }
         if steps.is_empty() {
@@ -55,7 +55,8 @@ impl Checkpoints {
     pub(crate) fn rewind(&self, step: u64) -> Result<()> {
         fs::create_dir_all(&self.folder).writing(&self.folder)?;
         for name in self.names()?.iter().filter(|name| name.starts_with(".step-") && name.ends_with(PARTIAL_SUFFIX)) {
-            fs::remove_dir_all(self.folder.join(name)).writing(&self.folder.join(name))?;
+            let leftover = self.folder.join(name);
+            warn_if_kept(fs::remove_dir_all(&leftover).writing(&leftover));
         }
         for later in self.steps()?.into_iter().filter(|&later| later > step) {
             let mut aside = self.folder.join(format!("damaged-{later}"));
@@ -85,7 +86,8 @@ impl Checkpoints {
     /// Removes all but the newest `keep` checkpoints and the milestones.
     pub(crate) fn prune(&self, keep: usize) -> Result<()> {
         let older = self.steps()?.into_iter().rev().skip(keep).map(|step| self.path(step));
-        older.filter(|path| !path.join(MILESTONE_MARKER).exists()).try_for_each(|path| remove_folder(&path))
+        older.filter(|path| !path.join(MILESTONE_MARKER).exists()).for_each(|path| warn_if_kept(remove_folder(&path)));
+        Ok(())
     }
 
     /// Oldest first.
@@ -103,5 +105,12 @@ impl Checkpoints {
         }
         let entries = fs::read_dir(&self.folder).reading(&self.folder)?;
         entries.map(|entry| Ok(entry.reading(&self.folder)?.file_name().to_string_lossy().into_owned())).collect()
+    }
+}
+
+/// A folder that cannot be removed costs room, which is no reason to end a run.
+fn warn_if_kept(removal: Result<()>) {
+    if let Err(cause) = removal {
+        warning!("{cause}; it is not removed");
     }
 }
