@@ -34,6 +34,9 @@ pub(crate) struct TrainingState {
     pub tokens: u64,
     pub micro_batch_size: usize,
     pub data: Fingerprint,
+    /// Of a mixture. An older checkpoint has none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sources: Vec<Fingerprint>,
     /// The checksum of the weights of `model.from`.
     pub start_weights_crc32: Option<u32>,
     /// Parameters that are not trained and have no moments.
@@ -49,25 +52,24 @@ impl Manifest {
     pub(super) fn read_verified(folder: &Path) -> Result<Self, Unusable> {
         let manifest: Self = read_sealed(folder, MANIFEST_FILE, FORMAT_VERSION)?;
         for (name, expected) in &manifest.files {
-            verify(folder, name, *expected).map_err(|cause| Unusable::Damaged(format!("{name}: {cause}")))?;
+            verify(folder, name, *expected).map_err(|cause| Unusable::of_file(name, cause))?;
         }
         Ok(manifest)
     }
 }
 
-fn verify(folder: &Path, name: &str, expected: Checksum) -> Result<(), String> {
+fn verify(folder: &Path, name: &str, expected: Checksum) -> io::Result<()> {
     if Path::new(name).file_name() != Some(name.as_ref()) {
-        return Err("the manifest may name only files in its own folder".to_owned());
+        return Err(io::Error::other("the manifest may name only files in its own folder"));
     }
-    let file = File::open(folder.join(name)).map_err(|cause| cause.to_string())?;
-    let bytes = file.metadata().map_err(|cause| cause.to_string())?.len();
+    let file = File::open(folder.join(name))?;
+    let bytes = file.metadata()?.len();
     if bytes != expected.bytes {
-        return Err(format!("it has {bytes} bytes, and was saved with {}", expected.bytes));
+        return Err(io::Error::other(format!("it has {bytes} bytes, and was saved with {}", expected.bytes)));
     }
     let mut sum = Summing::new(io::sink());
-    io::copy(&mut BufReader::with_capacity(1 << 20, io::Read::take(file, bytes)), &mut sum)
-        .map_err(|cause| cause.to_string())?;
-    if sum.checksum() == expected { Ok(()) } else { Err("its checksum does not match".to_owned()) }
+    io::copy(&mut BufReader::with_capacity(1 << 20, io::Read::take(file, bytes)), &mut sum)?;
+    if sum.checksum() == expected { Ok(()) } else { Err(io::Error::other("its checksum does not match")) }
 }
 
 #[cfg(test)]

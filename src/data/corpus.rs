@@ -134,7 +134,7 @@ impl Corpus {
         self.parts.iter().any(|part| part.store.has_masks())
     }
 
-    pub(super) fn has_chats(&self) -> bool {
+    pub(crate) fn has_chats(&self) -> bool {
         self.parts.iter().any(|part| part.store.index.chat_template.is_some())
     }
 

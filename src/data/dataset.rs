@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::rows::Truncation;
 use super::tasks::TaskRows;
-use super::{Corpus, HeldOutData, Mixture, Reading, Rows, Source, TaskExamples, Tokenizer};
+use super::{Corpus, Fingerprint, HeldOutData, Mixture, Reading, Rows, Source, TaskExamples, Tokenizer};
 use crate::config::{DataConfig, HeldOut, Validation};
 use crate::console::{grouped, warning};
 use crate::error::{Result, bad_input};
@@ -22,6 +22,14 @@ pub(crate) struct ValidationSet {
 }
 
 impl Dataset {
+    /// Of the training and the validation tokens, without a pass over them. Sweeps store it, so it must stay as it is.
+    pub(crate) fn checksum(&self) -> u32 {
+        let of_set = |data: &HeldOutData| (data.input_count(), data.corpus().map(|corpus| Fingerprint::of(&[corpus])));
+        let valid = Vec::from_iter(self.valid.iter().map(|set| of_set(&set.data)));
+        let parts = serde_json::json!([self.train.fingerprint(), self.train.source_fingerprints(), valid]);
+        crc32fast::hash(parts.to_string().as_bytes())
+    }
+
     pub(crate) fn load(config: &DataConfig, tokenizer: &Tokenizer, vocab_size: usize) -> Result<Self> {
         let sources = config.sources();
         if sources.is_empty() {

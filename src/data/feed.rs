@@ -66,8 +66,7 @@ struct RowReader<'a> {
 }
 
 impl RowReader<'_> {
-    /// A rank reads the others' rows too. That tells it the step's targets without a word between the ranks, and all
-    /// ranks meet damaged data in the same step.
+    /// A rank reads the others' rows too. That tells it the step's targets without a word between the ranks.
     fn step(&mut self, positions: Range<u64>, settings: FeedSettings) -> Result<StepData> {
         let FeedSettings { micro_batch_size, rank, ranks, .. } = settings;
         let rows = positions.end - positions.start;

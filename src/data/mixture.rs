@@ -69,6 +69,12 @@ impl Mixture {
         Fingerprint::of(&Vec::from_iter(self.files().map(Rows::corpus)))
     }
 
+    /// Of each source of files, if there are several. [`Self::fingerprint`] does not see where one ends.
+    pub(crate) fn source_fingerprints(&self) -> Vec<Fingerprint> {
+        let all = Vec::from_iter(self.files().map(|rows| Fingerprint::of(&[rows.corpus()])));
+        if all.len() > 1 { all } else { Vec::new() }
+    }
+
     /// The order of each source's rows. Without a seed, that of the files.
     pub(super) fn orders(&self, seed: Option<u64>) -> Vec<RowOrder> {
         let counts = self.sources.iter().map(|source| source.files().map_or(0, Rows::len));

@@ -87,9 +87,8 @@ pub(crate) fn launch(
     let micro_batch_size = plan(dataset.train.mean_piece().round() as usize)?;
     let (trained, frozen) = recipe.trained_and_frozen();
     let (step, rows) = earlier_state.as_ref().map_or((0, 0), |earlier| (earlier.step, earlier.rows));
-    let data = dataset.train.fingerprint();
     if let Some((checkpoint, earlier)) = resumed {
-        resume::check_data(&data, checkpoint, earlier)?;
+        resume::check_data(&dataset.train, checkpoint, earlier)?;
     }
     let extent = Extent::of(config, &dataset.train, Extent { steps: step, rows })?;
     let config = &mut recipe.config;
@@ -97,13 +96,15 @@ pub(crate) fn launch(
     config.optimizer.warmup_steps = Some(Schedule::new(&config.optimizer, extent.steps).warmup_steps);
 
     let config = &recipe.config;
+    let opened_weights_crc32 = recipe.start.as_ref().map(SavedModel::weights_crc32).transpose()?;
     let mut state = TrainingState {
         step,
         rows,
         tokens: 0,
         micro_batch_size,
-        data,
-        start_weights_crc32: recipe.start.as_ref().map(SavedModel::weights_crc32).transpose()?,
+        data: dataset.train.fingerprint(),
+        sources: dataset.train.source_fingerprints(),
+        start_weights_crc32: opened_weights_crc32,
         frozen,
         fixed_settings: resume::fixed_settings(config),
         other_settings: resume::other_settings(config),
@@ -119,7 +120,7 @@ pub(crate) fn launch(
     }
     let last_step = options.stop_after.map_or(extent.steps, |step| step.clamp(state.step, extent.steps));
     let checked = Checked { recipe, group, folder, compute, dataset, stepper, state, extent, last_step, is_resumed };
-    checked.require_agreement().map(|()| checked)
+    checked.require_agreement(opened_weights_crc32).map(|()| checked)
 }
 
 /// The checkpoint to go on from, as the leader finds it, and whether it is the run's own.
@@ -163,16 +164,15 @@ fn plan_micro_batch(
 }
 
 impl Checked {
-    /// Each rank reads the config and the data for itself, perhaps from its own disk.
-    fn require_agreement(&self) -> Result<()> {
+    /// Each rank reads the config, the data and the weights for itself, perhaps from its own disk.
+    fn require_agreement(&self, opened_weights_crc32: Option<u32>) -> Result<()> {
         let Self { recipe: Recipe { config, spec, .. }, state, dataset, .. } = self;
-        let valid: Vec<_> = dataset.valid.iter().map(|set| set.data.input_count()).collect();
-        let train = &config.train;
+        let (train, dropout) = (&config.train, config.lora.as_ref().map(|lora| lora.dropout));
         let parts = [
-            ("data", json!([state.data, valid])),
-            ("model", json!([spec.to_toml()?, state.start_weights_crc32, state.frozen])),
+            ("data", json!(dataset.checksum())),
+            ("model", json!([spec.to_toml()?, opened_weights_crc32, state.step, state.frozen])),
             ("settings", json!([state.fixed_settings, config.optimizer, train.length, self.last_step])),
-            ("settings", json!([train.eval_every, train.save_every, train.milestones])),
+            ("settings", json!([train.eval_every, train.save_every, train.milestones, train.precision, dropout])),
         ];
         let sums = self.group.share(parts.each_ref().map(|(_, part)| crc32fast::hash(part.to_string().as_bytes())))?;
         for (index, (name, _)) in parts.iter().enumerate() {
@@ -230,7 +230,7 @@ impl Checked {
             pause_at: state.step,
             progress: Progress::new(state.step, last_step),
             saved_step: is_resumed.then_some(state.step),
-            prune_after_next_step: false,
+            prune_after_next_step: is_resumed,
             config,
             model,
             peak_tokens_per_s,

@@ -9,7 +9,7 @@ use super::Recipe;
 use crate::checkpoint::{SavedModel, TrainingState};
 use crate::config::{Config, changes};
 use crate::console::note;
-use crate::data::Fingerprint;
+use crate::data::Mixture;
 use crate::error::{Result, bad_input};
 
 /// The settings that decide which rows each step sees, which layers the run replaced, and which adapters there are.
@@ -51,10 +51,13 @@ pub(super) fn check_recipe(recipe: &Recipe, checkpoint: &SavedModel, state: &Tra
     refuse_any(checkpoint, &found)
 }
 
-pub(super) fn check_data(data: &Fingerprint, checkpoint: &SavedModel, state: &TrainingState) -> Result<()> {
+pub(super) fn check_data(rows: &Mixture, checkpoint: &SavedModel, state: &TrainingState) -> Result<()> {
     let causes = "it depends on the files, their reading options and `data.valid_fraction`";
-    let change =
-        (*data != state.data).then(|| format!("the training data was {} and is now {data}; {causes}", state.data));
+    let whole = ("the training data", &state.data, rows.fingerprint());
+    let sources = state.sources.iter().zip(rows.source_fingerprints());
+    let mut parts = std::iter::once(whole).chain(sources.map(|(before, now)| ("a source of the mixture", before, now)));
+    let change = parts.find(|(_, before, now)| *before != now);
+    let change = change.map(|(part, before, now)| format!("{part} was {before} and is now {now}; {causes}"));
     refuse_any(checkpoint, change.as_slice())
 }
 

@@ -22,7 +22,7 @@ use super::{Score, StopRequest};
 use crate::checkpoint::{Checkpoints, ModelDescription, TrainingState};
 use crate::config::Config;
 use crate::data::{Dataset, Feed, HeldOutData, StepData};
-use crate::error::{Error, Result, failure};
+use crate::error::{Error, Result, bad_input, failure};
 use crate::model::Model;
 use crate::parallel::Group;
 
@@ -137,7 +137,7 @@ impl Run {
     fn step_until_pause(&mut self, observer: Observer) -> Result<StepRow> {
         let (mut clock, mut current) = (Instant::now(), None);
         loop {
-            let next = match self.feed.next_step() {
+            let next = match self.read_by_all(self.feed.next_step())? {
                 Ok(data) => self.enqueue(&data)?,
                 Err(unreadable) => {
                     // The next step's data is damaged, but the steps so far are sound.
@@ -203,6 +203,16 @@ impl Run {
         let all = self.group.share((values.map(f64::to_bits).to_vec(), self.stop.signal()))?;
         self.shared_signal.set(all.iter().find_map(|(_, signal)| *signal));
         Ok(std::array::from_fn(|index| all.iter().map(|(bits, _)| f64::from_bits(bits[index])).sum()))
+    }
+
+    /// A rank may read its own copy of the data. If any cannot, all get an error inside, and so save and end together.
+    fn read_by_all<T>(&self, own: Result<T>) -> Result<Result<T>> {
+        let errors = self.group.share(own.as_ref().err().map(Error::to_string))?;
+        let first = errors.into_iter().enumerate().find_map(|(rank, error)| Some((rank, error?)));
+        Ok(match first.filter(|_| self.group.size > 1) {
+            Some((rank, error)) => Err(bad_input!("rank {rank} cannot read its data: {error}")),
+            None => own,
+        })
     }
 
     fn signal(&self) -> Option<u8> {
@@ -282,7 +292,7 @@ impl Run {
         let (seq_len, mut own) = (self.model.seq_len, Score::default());
         let mut batches = data.batches(seq_len, self.state.micro_batch_size * seq_len);
         loop {
-            let round: Vec<_> = batches.by_ref().take(self.group.size).collect::<Result<_>>()?;
+            let round: Vec<_> = self.read_by_all(batches.by_ref().take(self.group.size).collect())??;
             let [total_loss, targets, correct] = self.meet([own.total_loss, own.targets as f64, own.correct as f64])?;
             if round.is_empty() || self.signal().is_some() {
                 let score = Score { total_loss, targets: targets as usize, correct: correct as usize };

@@ -154,6 +154,34 @@ fn a_damaged_cache_stops_the_run_with_its_steps_saved_and_is_built_again() {
 }
 
 #[test]
+fn what_only_has_the_name_of_data_is_refused_or_noted() {
+    let sandbox = Sandbox::new();
+    sandbox.write("ids.bin", "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 100\n");
+    sandbox.assert_refused("prepare --data ids.bin --to out", "ids.bin is a Git LFS pointer");
+    assert!(sandbox.start("mkfifo", "pipe.txt").status().unwrap().success());
+    sandbox.assert_refused("prepare --data *.txt --to out", "pipe.txt is a pipe");
+    sandbox.write("a.jsonl", json!({"system": "Be brief.", "prompt": "q", "completion": "a"}).to_string());
+    assert_says(
+        &sandbox.run("prepare --data a.jsonl --to out").stderr,
+        "a.jsonl:1: 1 rows, from this one on, have a `system`",
+    );
+}
+
+#[test]
+fn a_resume_refuses_data_that_has_moved_from_one_source_to_another() {
+    let sandbox = Sandbox::new();
+    for name in ["a", "b", "c"] {
+        sandbox.write("part.txt", name.repeat(40));
+        sandbox.run(&format!("prepare --data part.txt --to {name}"));
+    }
+    let mixture =
+        |first, second| format!("--resume --set data.train=[{{path={first},weight=9}},{{path={second},weight=1}}]");
+    sandbox.train("run", &format!("{} --stop-after 2", mixture("['a','b']", "'c'")));
+    let moved = format!("--config tiny.toml --out run {}", mixture("'a'", "['b','c']"));
+    sandbox.assert_refused(&moved, "a source of the mixture was 82 tokens");
+}
+
+#[test]
 fn a_mixture_resumes_with_the_same_bits_and_only_with_its_weights() {
     let sandbox = Sandbox::new();
     sandbox.write("code.json", json!([{"content": "fn main() {}".repeat(9)}]).to_string());

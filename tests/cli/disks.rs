@@ -22,6 +22,9 @@ fn a_save_without_room_keeps_the_earlier_checkpoints() {
     assert_says(&printed.stderr, "cannot save step 8: cannot write");
     assert_says(&printed.stderr, "the last checkpoint is run/checkpoints/step-5");
     assert!(snapshot(&sandbox.path("run/checkpoints")) == before);
+    // Keeping fewer makes room before the next save.
+    with_little_room(&sandbox, "--config tiny.toml --out run --resume --set train.keep_checkpoints=1");
+    assert_eq!(sandbox.checkpoints("run"), ["step-5"]);
     sandbox.train("run", "--resume");
     sandbox.assert_same_run("run", "unbroken", 10);
 }
@@ -35,25 +38,47 @@ fn preparing_without_room_leaves_no_half() {
     assert!(snapshot(&sandbox.path("")) == before);
 }
 
+/// Nothing is forbidden to root, so root runs a copy of the binary as the user "nobody".
+fn as_a_user(sandbox: &Sandbox, arguments: &str, status: i32) -> Printed {
+    if !sandbox.path("binary").exists() {
+        assert!(sandbox.start("cp", "").args([BINARY, "binary"]).status().unwrap().success());
+    }
+    let is_root = sandbox.path("binary").metadata().unwrap().uid() == 0;
+    let mut command = sandbox.start(sandbox.path("binary"), arguments);
+    expect_status(if is_root { command.uid(65_534) } else { &mut command }.output().unwrap(), status)
+}
+
+fn set_mode(sandbox: &Sandbox, name: &str, mode: u32) {
+    fs::set_permissions(sandbox.path(name), Permissions::from_mode(mode)).unwrap();
+}
+
 #[test]
 fn a_read_only_run_is_refused_and_can_still_be_read() {
     let sandbox = Sandbox::new();
     sandbox.train("run", "--stop-after 5");
     let before = snapshot(&sandbox.path("run"));
-    let set_mode = |name, mode| fs::set_permissions(sandbox.path(name), Permissions::from_mode(mode)).unwrap();
-    // Nothing is read-only to root, so root runs a copy of the binary as the user "nobody".
-    let is_root = sandbox.path("run").metadata().unwrap().uid() == 0;
-    assert!(sandbox.start("cp", "").args([BINARY, "binary"]).status().unwrap().success());
-    set_mode("", 0o755);
-    set_mode("run", 0o555);
-    let run = |arguments, status| {
-        let mut command = sandbox.start(sandbox.path("binary"), arguments);
-        expect_status(if is_root { command.uid(65_534) } else { &mut command }.output().unwrap(), status)
-    };
+    set_mode(&sandbox, "", 0o755);
+    set_mode(&sandbox, "run", 0o555);
     for arguments in ["--config tiny.toml --out run --resume", "--config tiny.toml --out run/inner"] {
-        assert_says(&run(arguments, 1).stderr, "Permission denied");
+        assert_says(&as_a_user(&sandbox, arguments, 1).stderr, "Permission denied");
     }
-    run("eval run --data valid.jsonl --device cpu", 0);
-    set_mode("run", 0o755);
+    as_a_user(&sandbox, "eval run --data valid.jsonl --device cpu", 0);
+    set_mode(&sandbox, "run", 0o755);
     assert!(snapshot(&sandbox.path("run")) == before);
+}
+
+#[test]
+fn a_protected_checkpoint_is_neither_removed_nor_taken_for_damaged() {
+    let sandbox = Sandbox::new();
+    set_mode(&sandbox, "", 0o777);
+    let train = "--config tiny.toml --out run --resume --set train={steps=20,keep_checkpoints=2}";
+    as_a_user(&sandbox, &format!("{train} --stop-after 8"), 0);
+    let weights = "run/checkpoints/step-8/model.safetensors";
+    set_mode(&sandbox, weights, 0);
+    assert_says(&as_a_user(&sandbox, train, 2).stderr, "cannot read run/checkpoints/step-8 (model.safetensors: Perm");
+    set_mode(&sandbox, weights, 0o644);
+    set_mode(&sandbox, "run/checkpoints/step-4", 0o555);
+    assert_says(&as_a_user(&sandbox, train, 0).stderr, "it is not removed");
+    assert_eq!(sandbox.checkpoints("run"), ["step-16", "step-20", "step-4"]);
+    set_mode(&sandbox, "run/checkpoints/step-4", 0o755);
 }

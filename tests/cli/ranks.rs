@@ -207,6 +207,25 @@ fn mpi_ranks_that_differ_or_fail_alone_end_the_run_with_the_cause() {
     assert_says(&printed.stderr, "error on rank 0: run holds a run already");
 }
 
+#[test]
+#[cfg_attr(not(feature = "mpi"), ignore = "needs Open MPI and --features mpi")]
+fn mpi_ranks_save_together_when_one_copy_of_the_data_is_damaged() {
+    let sandbox = Sandbox::new();
+    sandbox.write("long.txt", "0123456789".repeat(8000));
+    for copy in ["sound", "damaged"] {
+        sandbox.run(&format!("prepare --data long.txt --to {copy}"));
+    }
+    // In the second block of 32,768 tokens, which step 8 is the first to read.
+    sandbox.flip_bit("damaged/shard-00000.tokens", 0.5);
+    let settings = "--out run --set data={seq_len=64,shuffle=false} --set train={batch_size=70,save_every=0}";
+    let mut ranks = Engine::Mpi.command(&sandbox, 1, &format!("{settings} --set data.train=sound : -n 1"));
+    ranks.arg(BINARY).args(format!("--config tiny.toml {settings} --set data.train=damaged").split(' '));
+    let printed = expect_status(ranks.output().unwrap(), 1);
+    assert_says(&printed.stderr, "rank 1 cannot read its data");
+    assert_says(&printed.stderr, "shard-00000.tokens: the checksum");
+    assert_eq!(sandbox.checkpoints("run"), ["step-7"]);
+}
+
 const NCCL_F32: Engine = Engine::Nccl("--precision f32");
 
 #[test]
