@@ -41,7 +41,8 @@ impl Run {
         }
     }
 
-    /// A plot of the run's report: `loss`, `lr`, `grad-norm` or `speed`; with a task also `accuracy` and
+    /// A plot of the run's report: `loss`, `lr`, `grad-norm` or `speed`; with named sets also
+    /// `valid-losses`; with a task also `accuracy` and
     /// `accuracy-SET`.
     pub fn plot(&self, name: &str) -> Result<Plot> {
         pick(charts(&self.history()?), name)

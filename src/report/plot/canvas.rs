@@ -45,6 +45,14 @@ pub(super) fn fitted(text: &str, width: i32) -> String {
     shortened(text, (width / CHARACTER_WIDTH).max(1) as usize)
 }
 
+/// `text` in rows of `width`, of which all but the last are full. Only a very long one is shortened.
+pub(super) fn wrapped(text: &str, width: i32) -> Vec<String> {
+    const MOST_ROWS: usize = 4;
+    let columns = (width / CHARACTER_WIDTH).max(1) as usize;
+    let characters = Vec::from_iter(shortened(text, MOST_ROWS * columns).chars());
+    characters.chunks(columns).map(String::from_iter).collect()
+}
+
 /// A whole SVG document with `title` above what `draw` draws. It shrinks to fit the page that shows it.
 pub(super) fn svg(title: &str, height: i32, draw: impl FnOnce(&Area) -> Drawn) -> String {
     let mut drawn = String::new();

@@ -4,7 +4,7 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::HPos;
 
 use super::axis::{Axis, tick_label};
-use super::canvas::{self, Area, Drawn, INK, LINE_HEIGHT, TOP, WIDTH, fitted, text_width};
+use super::canvas::{self, Area, Drawn, INK, LINE_HEIGHT, TOP, WIDTH, fitted, text_width, wrapped};
 
 /// The axes' lower edge.
 const BOTTOM: i32 = 1060;
@@ -125,9 +125,11 @@ impl Plot {
         let height = legend.last().map_or(LEGEND_TOP - LINE_HEIGHT / 2, |entry| entry.at.1 + LINE_HEIGHT / 2);
         canvas::svg(&self.title, height, |area| {
             self.draw(area)?;
-            legend.iter().try_for_each(|&LegendEntry { line, ref name, at: (x, y) }| {
-                area.draw(&PathElement::new([(x, y), (x + SWATCH_WIDTH - 16, y)], colour(line).stroke_width(14)))?;
-                canvas::write(area, name, (x + SWATCH_WIDTH, y), HPos::Left)
+            legend.iter().try_for_each(|&LegendEntry { line, ref text, at: (x, y) }| {
+                if let Some(line) = line {
+                    area.draw(&PathElement::new([(x, y), (x + SWATCH_WIDTH - 16, y)], colour(line).stroke_width(14)))?;
+                }
+                canvas::write(area, text, (x + SWATCH_WIDTH, y), HPos::Left)
             })
         })
     }
@@ -200,12 +202,15 @@ impl Plot {
         const LEFT: i32 = 20;
         let (mut entries, mut at) = (Vec::new(), (LEFT, LEGEND_TOP));
         for (line, Line { name, .. }) in self.lines.iter().enumerate().filter(|(_, line)| !line.name.is_empty()) {
-            let name = fitted(name, WIDTH - LEFT - SWATCH_WIDTH);
-            let width = SWATCH_WIDTH + text_width(&name);
+            let rows = wrapped(name, WIDTH - LEFT - SWATCH_WIDTH);
+            let width = SWATCH_WIDTH + text_width(&rows[0]);
             if at.0 + width > WIDTH {
                 at = (LEFT, at.1 + LINE_HEIGHT);
             }
-            entries.push(LegendEntry { line, name, at });
+            for (index, text) in rows.into_iter().enumerate() {
+                at.1 += if index > 0 { LINE_HEIGHT } else { 0 };
+                entries.push(LegendEntry { line: (index == 0).then_some(line), text, at });
+            }
             at.0 += width + 50;
         }
         entries
@@ -213,8 +218,9 @@ impl Plot {
 }
 
 struct LegendEntry {
-    line: usize,
-    name: String,
+    /// `None` where a long name goes on.
+    line: Option<usize>,
+    text: String,
     at: (i32, i32),
 }
 
