@@ -229,3 +229,7 @@ impl Serialize for DeviceChoice {
 fn pairs_as_table<S: Serializer>(pairs: &[(impl Serialize, impl Serialize)], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_map(pairs.iter().map(|(key, value)| (key, value)))
 }
+
+/// Keys of `[train]` that say how to compute a run, and not which run it is.
+pub(crate) const COMPUTING_KEYS: [&str; 6] =
+    ["device", "micro_batch_size", "recompute", "save_every", "keep_checkpoints", "rank_timeout"];

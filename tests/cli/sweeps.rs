@@ -1,6 +1,8 @@
 //! `sweep`: its runs, its resumes and its refusals.
 
 use std::fs;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
@@ -43,6 +45,43 @@ fn each_run_equals_the_same_run_on_its_own_and_is_trained_once() {
     assert_says(&printed.stderr, "3 of 4 runs to train");
     sandbox.assert_refused(&format!("{SWEEP} --set train.steps=20"), "`train.steps` was 10 and is now 20");
     assert!(before == snapshot(&kept));
+}
+
+#[test]
+fn only_runs_of_one_experiment_are_averaged_and_none_is_forgotten() {
+    let sandbox = with_sweep("seeds = [1]");
+    sandbox.run(SWEEP);
+    assert_says(
+        &sandbox.run(&format!("{SWEEP} --set sweep.seeds=[2] --set train.micro_batch_size=1")).stdout,
+        "2 finished",
+    );
+    assert_eq!(statuses(&sandbox), ["seed=2 done", "seed=1 done"]);
+    // Stored sweeps rely on this checksum.
+    assert_says(&String::from_utf8(sandbox.read("out/sweep.json")).unwrap(), "\"data_crc32\": 886290186");
+
+    sandbox.run("--config out/seed=2/config.toml --resume --set train.steps=12");
+    let compared = sandbox.run("compare out").stdout;
+    assert!(compared.contains("seed=2") && compared.contains("train.steps") && !compared.contains('±'), "{compared}");
+
+    sandbox.write("valid.jsonl", r#"{"text": "other words"}"#);
+    sandbox.assert_refused(&format!("{SWEEP} --set sweep.seeds=[1,3]"), "validation files have changed");
+    assert!(!sandbox.run(&format!("{SWEEP} --set sweep.seeds=[3]")).stdout.contains('±'));
+}
+
+#[test]
+fn the_page_follows_the_sweep_and_rests_when_it_is_stopped() {
+    let sandbox = with_sweep("variants = { short = {}, endless = { train = { steps = 1e7, save_every = 0 } } }");
+    let mut sweep = sandbox.command(SWEEP).stderr(Stdio::null()).spawn().unwrap();
+    let page = || fs::read_to_string(sandbox.path("out/report.html")).unwrap_or_default();
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while page().is_empty() && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    let live = page();
+    assert!(sandbox.start("sh", "-c").arg(format!("kill -INT {}", sweep.id())).status().unwrap().success());
+    assert_eq!(sweep.wait().unwrap().code(), Some(130));
+    assert_says(&live, "http-equiv=\"refresh\"");
+    assert!(page().contains("1 of 2 runs finished") && !page().contains("http-equiv=\"refresh\""));
 }
 
 #[test]

@@ -20,6 +20,8 @@ pub(super) struct Found {
     pub seed: Option<u64>,
     /// For a run of a sweep, the sweep's folder and its name for the run's group.
     pub sweep: Option<(PathBuf, String)>,
+    /// Only a sweep records it.
+    pub data_crc32: Option<u32>,
 }
 
 #[derive(Deserialize)]
@@ -34,6 +36,7 @@ struct SweepRun {
     seed: Option<u64>,
     status: String,
     error: Option<String>,
+    data_crc32: Option<u32>,
 }
 
 pub(crate) fn is_sweep(folder: &Path) -> bool {
@@ -80,7 +83,7 @@ fn search(folder: &Path, depth: usize, visited: &mut HashSet<PathBuf>) -> Result
     }
     if is_run(folder) {
         let record = RunRecord::open(folder)?;
-        return Ok(vec![Found { seed: record.config["seed"].as_u64(), record, sweep: None }]);
+        return Ok(vec![Found { seed: record.config["seed"].as_u64(), record, sweep: None, data_crc32: None }]);
     }
     let entries = fs::read_dir(folder).reading(folder)?.flatten().map(|entry| entry.path());
     let mut inner: Vec<_> = entries.filter(|path| path.is_dir()).collect();
@@ -112,6 +115,6 @@ impl SweepRun {
         }
         record.status.state = state.unwrap_or(record.status.state);
         record.status.error = record.status.error.or(error);
-        Found { record, seed: self.seed, sweep: Some((sweep.to_owned(), self.group)) }
+        Found { record, seed: self.seed, sweep: Some((sweep.to_owned(), self.group)), data_crc32: self.data_crc32 }
     }
 }

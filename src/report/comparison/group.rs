@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::find::Found;
-use super::settings::flattened;
+use super::settings::{are_trained_alike, flattened};
 use crate::report::record::{RunRecord, State};
 
 /// `(x, mean, min, max)`
@@ -41,14 +41,17 @@ pub(super) struct Group {
     sweep: Option<(PathBuf, String)>,
 }
 
-/// A sweep names its own groups. Other runs are grouped by their configs, but a seed counts only once in a group: the
+/// A sweep names its own groups, which hold as long as their runs are trained alike. Other runs are grouped by their configs, but a seed counts only once in a group: the
 /// same run twice would feign a small spread.
 pub(super) fn grouped(found: Vec<Found>) -> Vec<Group> {
     let mut groups: Vec<(Group, _)> = Vec::new();
-    for Found { record, seed, sweep } in found {
-        let settings = sweep.is_none().then(|| flattened(&record.config));
+    for Found { record, seed, sweep, data_crc32 } in found {
+        let settings = (sweep.is_none().then(|| flattened(&record.config)), data_crc32);
         let home = groups.iter_mut().find(|(group, theirs)| {
-            group.sweep == sweep && *theirs == settings && group.runs.iter().all(|(other, _)| *other != seed)
+            let belongs = |(other_seed, other): &(_, RunRecord)| {
+                *other_seed != seed && (sweep.is_none() || are_trained_alike(&other.config, &record.config))
+            };
+            group.sweep == sweep && *theirs == settings && group.runs.iter().all(belongs)
         });
         match home {
             Some((group, _)) => group.runs.push((seed, record)),
@@ -60,7 +63,10 @@ pub(super) fn grouped(found: Vec<Found>) -> Vec<Group> {
     let shared =
         parents.reduce(|shared, next| shared.ancestors().find(|above| next.starts_with(above)).unwrap_or(shared));
     let shared = shared.unwrap_or(Path::new("")).to_owned();
+    let sweeps = Vec::from_iter(groups.iter().map(|group| group.sweep.clone()));
     for group in &mut groups {
+        // The parts of a sweep's group that was split go by their folders.
+        group.sweep.take_if(|own| sweeps.iter().flatten().filter(|&other| other == own).count() > 1);
         group.name = group.name_below(&shared);
     }
     groups

@@ -79,7 +79,7 @@ impl Comparison {
             self.crossed("set", sets.map(|(set, metric)| (set, cells(metric))).collect())
         };
         let flat: Vec<_> = self.groups.iter().map(|group| settings::flattened(group.config())).collect();
-        let values = |key: &str| flat.iter().map(|all| settings::shown(all.get(key))).collect();
+        let values = |key: &str| settings::cells(flat.iter().map(|all| all.get(key)));
         let keys = self.differing_keys.iter().map(|key| (key.as_str(), values(key)));
         let tables = [
             ("Results", Some(self.table())),

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value};
 
+use crate::config::COMPUTING_KEYS;
 use crate::report::text::{shortened, significant};
 
 const LONGEST_VALUE: usize = 48;
@@ -47,9 +48,16 @@ pub(super) fn differing_keys(configs: &[&Value]) -> Vec<String> {
     keys.filter(|key| seen.insert(*key) && differs(key)).cloned().collect()
 }
 
-/// A value for a table's cell.
-pub(super) fn shown(value: Option<&Value>) -> String {
-    let text = match value {
+/// One key's values for a table's cells. They are shortened only if that leaves different ones apart.
+pub(super) fn cells<'a>(values: impl Iterator<Item = Option<&'a Value>>) -> Vec<String> {
+    let whole = Vec::from_iter(values.map(shown));
+    let short = Vec::from_iter(whole.iter().map(|text| shortened(text, LONGEST_VALUE)));
+    let kinds = |texts: &[String]| texts.iter().collect::<HashSet<_>>().len();
+    if kinds(&short) == kinds(&whole) { short } else { whole }
+}
+
+fn shown(value: Option<&Value>) -> String {
+    match value {
         None => "-".to_owned(),
         Some(Value::String(text)) => text.clone(),
         Some(Value::Array(items)) if items.is_empty() => "[]".to_owned(),
@@ -57,8 +65,18 @@ pub(super) fn shown(value: Option<&Value>) -> String {
         // A derived rate has rounding in its last digits.
         Some(number) if number.is_f64() => significant(number.as_f64().unwrap_or_default(), 12),
         Some(other) => other.to_string(),
+    }
+}
+
+/// Whether the configs of two runs in one group of a sweep agree. One may have been resumed by hand with other settings,
+/// or be left from an earlier plan. A run that has not started agrees with any.
+pub(super) fn are_trained_alike(first: &Value, second: &Value) -> bool {
+    // The date is that of the day on which a run starts.
+    let is_free = |key: &str| {
+        key == "data.chat_date" || key.strip_prefix("train.").is_some_and(|key| COMPUTING_KEYS.contains(&key))
     };
-    shortened(&text, LONGEST_VALUE)
+    let settings = |config| Map::from_iter(flattened(config).into_iter().filter(|(key, _)| !is_free(key)));
+    first.is_null() || second.is_null() || settings(first) == settings(second)
 }
 
 /// A stack of layers as `(gdn×3 attn)×2`.
@@ -86,6 +104,14 @@ mod tests {
         windowed["layer"]["a"]["window"] = 8.into();
         assert_eq!(differing_keys(&[&pure, &hybrid, &Value::Null]), ["model.layers"]);
         assert_eq!(differing_keys(&[&pure, &hybrid, &windowed]), ["model.layers", "layer.a.window"]);
+    }
+
+    #[test]
+    fn values_that_differ_never_look_the_same() {
+        let path = |start: &str, middle: &str| json!(format!("{start}/{0}/{middle}/{0}", "folder".repeat(5)));
+        let shown = |values: [Value; 2]| cells(values.iter().map(Some));
+        assert!(shown([path("a", "m"), path("b", "m")]).iter().all(|cell| cell.chars().count() == LONGEST_VALUE));
+        assert!(shown([path("a", "m"), path("a", "n")])[1].contains("/n/"));
     }
 
     #[test]

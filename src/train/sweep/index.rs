@@ -3,10 +3,12 @@
 use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::page::LivePage;
 use super::plan::{INPUT_FILE, Plan, PlannedRun};
 use crate::checkpoint::CHECKPOINTS_FOLDER;
 use crate::durable::{Unusable, replace_file};
@@ -15,6 +17,7 @@ use crate::train::folder::RunFolder;
 
 const INDEX_FILE: &str = "sweep.json";
 const FORMAT_VERSION: u64 = 1;
+const REFRESH_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -44,13 +47,18 @@ pub(crate) struct Entry {
     pub seed: u64,
     pub status: Status,
     pub error: Option<String>,
+    /// An older index has none.
+    data_crc32: Option<u32>,
 }
 
 pub(super) struct Index {
-    /// Locked.
-    folder: RunFolder,
     /// One for each run of the plan.
     pub entries: Vec<Entry>,
+    /// The runs of earlier plans that this one leaves out, and that are still in the folder.
+    others: Vec<Entry>,
+    page: LivePage,
+    /// Locked, and so dropped last.
+    folder: RunFolder,
 }
 
 impl Index {
@@ -58,7 +66,11 @@ impl Index {
         // A folder that is not ours gets no lock file.
         read(folder)?;
         fs::create_dir_all(folder).writing(folder)?;
-        let index = Self { folder: RunFolder::lock(folder.to_owned())?, entries: entries_of(plan, folder)? };
+        let (locked, entries, mut others) =
+            (RunFolder::lock(folder.to_owned())?, entries_of(plan, folder)?, read(folder)?);
+        let is_planned = |other: &Entry| entries.iter().any(|entry| entry.folder == other.folder);
+        others.retain(|other| !is_planned(other) && folder.join(&other.folder).join(INPUT_FILE).exists());
+        let index = Self { entries, others, page: LivePage::new(folder), folder: locked };
         index.write().map(|()| index)
     }
 
@@ -68,11 +80,19 @@ impl Index {
             return Ok(());
         }
         (entry.status, entry.error) = (status, error);
-        self.write()
+        self.write()?;
+        self.page.refresh(Duration::ZERO);
+        Ok(())
+    }
+
+    /// To be called often while runs are under way.
+    pub(super) fn show_progress(&mut self) {
+        self.page.refresh(REFRESH_INTERVAL);
     }
 
     fn write(&self) -> Result<()> {
-        let index = json!({"format_version": FORMAT_VERSION, "runs": self.entries});
+        let index =
+            json!({"format_version": FORMAT_VERSION, "runs": Vec::from_iter(self.entries.iter().chain(&self.others))});
         replace_file(&self.folder.path.join(INDEX_FILE), format!("{index:#}\n").as_bytes())
     }
 }
@@ -82,21 +102,27 @@ pub(super) fn entries_of(plan: &Plan, folder: &Path) -> Result<Vec<Entry>> {
     let earlier = read(folder)?;
     let entry = |run: &PlannedRun| {
         let known = earlier.iter().find(|entry| entry.folder == run.folder);
-        let is_same = is_same_run(run, &folder.join(&run.folder), known.map(|known| known.status))?;
+        let is_same = is_same_run(run, &folder.join(&run.folder), known)?;
         let (status, error) =
             known.filter(|_| is_same).map_or((Status::Pending, None), |e| (e.status, e.error.clone()));
-        Ok(Entry { folder: run.folder.clone(), group: run.group.clone(), seed: run.seed, status, error })
+        let (folder, group) = (run.folder.clone(), run.group.clone());
+        Ok(Entry { folder, group, seed: run.seed, status, error, data_crc32: run.data_crc32 })
     };
     plan.runs.iter().map(entry).collect()
 }
 
 /// Whether the run in `folder` was started with these settings. If it was not, it must have nothing to lose.
-fn is_same_run(run: &PlannedRun, folder: &Path, status: Option<Status>) -> Result<bool> {
+fn is_same_run(run: &PlannedRun, folder: &Path, known: Option<&Entry>) -> Result<bool> {
     let input = folder.join(INPUT_FILE);
     if !input.exists() {
         return Ok(false);
     }
-    let changes = run.changes_since(&input)?;
+    let mut changes = run.changes_since(&input)?;
+    let checksums = known.and_then(|known| known.data_crc32).zip(run.data_crc32);
+    if changes.is_empty() && checksums.is_some_and(|(before, now)| before != now) {
+        changes.push("its training or validation files have changed".to_owned());
+    }
+    let status = known.map(|known| known.status);
     let has_checkpoint = fs::read_dir(folder.join(CHECKPOINTS_FOLDER)).is_ok_and(|mut found| found.next().is_some());
     if changes.is_empty() || !(has_checkpoint || status == Some(Status::Done)) {
         return Ok(changes.is_empty());

@@ -1,10 +1,12 @@
 //! A sweep: many runs from one file, each in a process and a run folder of its own.
 //!
-//! `plan` checks every run before the first starts, `index` records how each has ended, and `child` is one process.
+//! `plan` checks every run before the first starts, `index` records how each has ended, `page` shows that as it
+//! goes, and `child` is one process.
 
 mod child;
 mod here;
 mod index;
+mod page;
 mod plan;
 
 use std::collections::VecDeque;
@@ -76,6 +78,7 @@ pub(crate) fn run(plan: &Plan, options: &SweepOptions<'_>) -> Result<Vec<Entry>>
                 (None, Some(_)) => {}
             }
         }
+        index.show_progress();
         std::thread::sleep(POLL_INTERVAL);
     }
     stop.signal().map_or(Ok(index.entries), |signal| Err(Error::SweepInterrupted { signal }))

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::config::{Config, SweepRun, changes, in_group};
-use crate::data::Dataset;
+use crate::config::{COMPUTING_KEYS, Config, SweepRun, changes, in_group};
+use crate::data::{Corpus, Dataset};
 use crate::durable::replace_file;
 use crate::error::{FileContext, Result, bad_input, failure};
 use crate::model::parameter_list;
@@ -18,9 +18,6 @@ pub(super) const INPUT_FILE: &str = "input.toml";
 /// The group of a sweep over seeds alone.
 const ONLY_GROUP: &str = "base";
 const MAX_NAME_BYTES: usize = 160;
-/// Keys of `[train]` that say how to compute a run, and not which run it is.
-const FREE_KEYS: [&str; 6] =
-    ["device", "micro_batch_size", "recompute", "save_every", "keep_checkpoints", "rank_timeout"];
 
 pub(crate) struct Plan {
     pub runs: Vec<PlannedRun>,
@@ -32,6 +29,8 @@ pub(crate) struct PlannedRun {
     pub(super) seed: u64,
     /// The whole config, so that an edit of the sweep's file does not reach a sweep that is running.
     pub(super) toml: String,
+    /// `None` for chats that may hold the day's date.
+    pub(super) data_crc32: Option<u32>,
     pub parameters: usize,
     pub steps: u64,
 }
@@ -60,11 +59,15 @@ fn plan_run(group: &str, config: Config, data: &mut Option<(Value, Dataset)>) ->
         Some(earlier) if earlier.0 == key => data.insert(earlier),
         _ => data.insert((key, Dataset::load(&config.data, &tokenizer, spec.vocab_size)?)),
     };
+    let is_dated_today = tokenizer.chat_date().is_some() && config.data.chat.chat_date.is_none();
+    let has_chats =
+        dataset.train.has_chats() || dataset.valid.iter().filter_map(|set| set.data.corpus()).any(Corpus::has_chats);
     Ok(PlannedRun {
         folder: folder_name(group, config.seed),
         group: if group.is_empty() { ONLY_GROUP } else { group }.to_owned(),
         seed: config.seed,
         toml: config.to_toml(&spec)?,
+        data_crc32: (!(is_dated_today && has_chats)).then(|| dataset.checksum()),
         parameters: parameter_list(&spec).iter().map(|parameter| parameter.elements()).sum(),
         steps: Extent::of(&config, &dataset.train, Extent { steps: 0, rows: 0 })?.steps,
     })
@@ -101,7 +104,7 @@ impl PlannedRun {
 fn settings_of(toml: &str) -> Result<Value> {
     let mut settings: Value = toml::from_str(toml).map_err(|cause| failure!("cannot read back a config: {cause}"))?;
     if let Some(train) = settings["train"].as_object_mut() {
-        train.retain(|key, _| !FREE_KEYS.contains(&key.as_str()));
+        train.retain(|key, _| !COMPUTING_KEYS.contains(&key.as_str()));
     }
     settings["report"].take();
     Ok(settings)
