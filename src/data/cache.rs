@@ -20,6 +20,8 @@ use crate::random::Random;
 
 /// Less than this is tokenised in a moment, and is not worth an entry.
 const MIN_CACHED_BYTES: u64 = 1 << 20;
+/// Raise it whenever a reader gives other tokens or targets for some file, or entries would keep the old result.
+const READERS_REVISION: u64 = 2;
 
 pub(super) fn store_of(files: &[PathBuf], reading: Reading<'_>) -> Result<Store> {
     let bytes = total_bytes(files)?;
@@ -79,7 +81,12 @@ fn cache_folder() -> PathBuf {
 }
 
 fn key(files: &[PathBuf], reading: Reading<'_>) -> Result<String> {
-    let settings = serde_json::json!([FORMAT_VERSION, TokenizerIdentity::of(reading.tokenizer), reading.options]);
+    let settings = serde_json::json!([
+        FORMAT_VERSION,
+        READERS_REVISION,
+        TokenizerIdentity::of(reading.tokenizer),
+        reading.options
+    ]);
     let mut hash = Random::new(0, &settings.to_string()).u64(0);
     for file in files {
         let (path, about) = (file.canonicalize().reading(file)?, file.metadata().reading(file)?);

@@ -98,12 +98,11 @@ fn question(row: &Row, reading: Reading<'_>) -> Result<Question, String> {
     Ok(Question { choices: tokenise(&prompt(row)?, &texts, reading)?, answer })
 }
 
-fn prompt<'a>(row: &'a Row) -> Result<String, String> {
-    let text = |(name, value): (&str, &'a Value)| value.as_str().ok_or_else(|| format!("`{name}` must be a string"));
+fn prompt(row: &Row) -> Result<String, String> {
     let (name, prompt) = field(row, PROMPT_FIELDS)?;
-    let prompt = text((name, prompt))?;
-    match field(row, PASSAGE_FIELDS).ok().filter(|_| name == "question").map(text).transpose()? {
-        Some(passage) if !prompt.contains(passage) => Ok(format!("{passage}\n{prompt}")),
+    let prompt = prompt.as_str().ok_or_else(|| format!("`{name}` must be a string"))?;
+    match PASSAGE_FIELDS.iter().find_map(|&name| row.get(name)?.as_str()) {
+        Some(passage) if name == "question" && !prompt.contains(passage) => Ok(format!("{passage}\n{prompt}")),
         _ => Ok(prompt.to_owned()),
     }
 }

@@ -58,6 +58,10 @@ fn only_runs_of_one_experiment_are_averaged_and_none_is_forgotten() {
     assert_eq!(statuses(&sandbox), ["seed=2 done", "seed=1 done"]);
     // Stored sweeps rely on this checksum.
     assert_says(&String::from_utf8(sandbox.read("out/sweep.json")).unwrap(), "\"data_crc32\": 886290186");
+    // An older index has none.
+    let index = String::from_utf8(sandbox.read("out/sweep.json")).unwrap();
+    sandbox.write("out/sweep.json", index.replacen("data_crc32", "unknown", 1));
+    assert_says(&sandbox.run("compare out").stdout, "2 finished");
 
     sandbox.run("--config out/seed=2/config.toml --resume --set train.steps=12");
     let compared = sandbox.run("compare out").stdout;

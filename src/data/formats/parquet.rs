@@ -8,10 +8,11 @@ use std::sync::Once;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 use parquet::schema::types::Type;
-use serde_json::Value;
+use serde_json::{Number, Value};
 
 use super::fields::{
-    Ambiguities, Fields, IDS_FIELD, LABELS_FIELD, TEXT_FIELD, chat_field, label, labels_in_text, no_document, token_id,
+    Ambiguities, Fields, IDS_FIELD, LABELS_FIELD, TEXT_FIELD, chat_field, labels_in_list, labels_in_text, no_document,
+    token_id,
 };
 use super::{Accept, DataFile, Piece, Place, compression};
 use crate::data::chat::is_chat;
@@ -103,13 +104,13 @@ fn fields_of(columns: Vec<(String, Field)>, text_field: Option<&str>) -> Result<
 fn labels_of(field: &Field) -> Option<Vec<i64>> {
     let item = |item: &Field| match *item {
         Field::Null => Some(None),
-        Field::Float(number) => Some(Some(number.into())),
-        Field::Double(number) => Some(Some(number)),
-        _ => integer(item).map(|number| Some(number as f64)),
+        Field::Float(number) => Some(Number::from_f64(number.into())),
+        Field::Double(number) => Some(Number::from_f64(number)),
+        _ => integer(item).map(Number::from_i128),
     };
     match field {
         Field::Str(text) => labels_in_text(text),
-        Field::ListInternal(list) => list.elements().iter().map(|element| item(element).map(label)).collect(),
+        Field::ListInternal(list) => labels_in_list(&list.elements().iter().map(item).collect::<Option<Vec<_>>>()?),
         _ => None,
     }
 }

@@ -6,7 +6,8 @@ use serde::de::{self, Deserialize, Deserializer, IgnoredAny, MapAccess, SeqAcces
 use serde_json::Value;
 
 use super::fields::{
-    FIELDS_SHOWN, Fields, IDS_FIELD, LABELS_FIELD, Row, TEXT_FIELD, chat_field, label, labels_in_text, token_id,
+    FIELDS_SHOWN, Fields, IDS_FIELD, LABELS_FIELD, Row, TEXT_FIELD, chat_field, labels_in_list, labels_in_text,
+    token_id,
 };
 use crate::data::chat::MAX_CHAT_BYTES;
 
@@ -196,9 +197,8 @@ impl<'de> Visitor<'de> for Labels {
         Ok(Self(labels_in_text(text)))
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self, A::Error> {
-        let labels = std::iter::from_fn(|| items.next_element().transpose()).map(|item| item.map(label));
-        Ok(Self(Some(labels.collect::<Result<_, _>>()?)))
+    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self, A::Error> {
+        Vec::deserialize(de::value::SeqAccessDeserializer::new(items)).map(|items| Self(labels_in_list(&items)))
     }
 }
 

@@ -170,7 +170,9 @@ fn labels_pick_the_targets_of_ids() {
     let read = |labels: Value| shown(&json!({"input_ids": [5, 6, 7, 8], "labels": labels}), &Tokenizer::Bytes);
     assert_eq!(read(json!([5, -100, 7, -100])).unwrap(), "<5><6>«<7>»<8>");
     assert_eq!(read(json!([5.0, -100.0, 7.0, -100.0])).unwrap(), "<5><6>«<7>»<8>");
-    for unused in [json!([-100, 6, 7, 8]), json!(3), json!(["spam"]), json!([1]), json!("ham"), json!([0.5, 0.5])] {
+    for unused in
+        [json!([-100, 6, 7, 8]), json!(3), json!(["spam"]), json!([1]), json!("ham"), json!([0.0, 1.0, 0.0, 0.5])]
+    {
         assert_eq!(read(unused).unwrap(), "<5>«<6><7><8>»");
     }
     for wrong in [json!([6, 7, 8, -100]), json!([-100, 6]), json!([null, null, 7, 8]), json!("[-100, -100, 7, 8]")] {

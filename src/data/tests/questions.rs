@@ -9,6 +9,7 @@ fn a_question_follows_its_passage() {
     for (mut row, prompt) in [
         (json!({"context": "A red hat.", "question": "Colour?"}), "A red hat.\nColour?"),
         (json!({"article": "A hat.", "question": "A hat. Colour?"}), "A hat. Colour?"),
+        (json!({"article": 17, "question": "Colour?"}), "Colour?"),
         (json!({"context": "", "question": "Colour?"}), "Colour?"),
         (json!({"context": "a note", "prompt": "Colour?"}), "Colour?"),
     ] {

@@ -39,6 +39,8 @@ pub(super) struct Group {
     /// Each with its seed. There is at least one.
     pub runs: Vec<(Option<u64>, RunRecord)>,
     sweep: Option<(PathBuf, String)>,
+    /// Of any run for which it is known.
+    data_crc32: Option<u32>,
 }
 
 /// A sweep names its own groups, which hold as long as their runs are trained alike. Other runs are grouped by their configs, but a seed counts only once in a group: the
@@ -46,16 +48,22 @@ pub(super) struct Group {
 pub(super) fn grouped(found: Vec<Found>) -> Vec<Group> {
     let mut groups: Vec<(Group, _)> = Vec::new();
     for Found { record, seed, sweep, data_crc32 } in found {
-        let settings = (sweep.is_none().then(|| flattened(&record.config)), data_crc32);
+        let settings = sweep.is_none().then(|| flattened(&record.config));
         let home = groups.iter_mut().find(|(group, theirs)| {
             let belongs = |(other_seed, other): &(_, RunRecord)| {
                 *other_seed != seed && (sweep.is_none() || are_trained_alike(&other.config, &record.config))
             };
-            group.sweep == sweep && *theirs == settings && group.runs.iter().all(belongs)
+            let has_same_data = group.data_crc32.zip(data_crc32).is_none_or(|(theirs, own)| theirs == own);
+            group.sweep == sweep && *theirs == settings && has_same_data && group.runs.iter().all(belongs)
         });
         match home {
-            Some((group, _)) => group.runs.push((seed, record)),
-            None => groups.push((Group { name: String::new(), runs: vec![(seed, record)], sweep }, settings)),
+            Some((group, _)) => {
+                group.runs.push((seed, record));
+                group.data_crc32 = group.data_crc32.or(data_crc32);
+            }
+            None => {
+                groups.push((Group { name: String::new(), runs: vec![(seed, record)], sweep, data_crc32 }, settings))
+            }
         }
     }
     let mut groups: Vec<Group> = groups.into_iter().map(|(group, _)| group).collect();

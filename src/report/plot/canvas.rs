@@ -45,12 +45,19 @@ pub(super) fn fitted(text: &str, width: i32) -> String {
     shortened(text, (width / CHARACTER_WIDTH).max(1) as usize)
 }
 
-/// `text` in rows of `width`, of which all but the last are full. Only a very long one is shortened.
+/// `text` in rows of `width`, broken after a comma or a space if one is near. Only a very long one is shortened.
 pub(super) fn wrapped(text: &str, width: i32) -> Vec<String> {
     const MOST_ROWS: usize = 4;
     let columns = (width / CHARACTER_WIDTH).max(1) as usize;
     let characters = Vec::from_iter(shortened(text, MOST_ROWS * columns).chars());
-    characters.chunks(columns).map(String::from_iter).collect()
+    let (mut rows, mut rest) = (Vec::new(), &characters[..]);
+    while rest.len() > columns {
+        let end = (columns / 2 + 1..=columns).rfind(|&end| [',', ' '].contains(&rest[end - 1])).unwrap_or(columns);
+        rows.push(String::from_iter(&rest[..end]));
+        rest = &rest[end..];
+    }
+    rows.push(String::from_iter(rest));
+    rows
 }
 
 /// A whole SVG document with `title` above what `draw` draws. It shrinks to fit the page that shows it.

@@ -203,7 +203,7 @@ impl Plot {
         let (mut entries, mut at) = (Vec::new(), (LEFT, LEGEND_TOP));
         for (line, Line { name, .. }) in self.lines.iter().enumerate().filter(|(_, line)| !line.name.is_empty()) {
             let rows = wrapped(name, WIDTH - LEFT - SWATCH_WIDTH);
-            let width = SWATCH_WIDTH + text_width(&rows[0]);
+            let width = if let [only] = &rows[..] { SWATCH_WIDTH + text_width(only) } else { WIDTH - LEFT };
             if at.0 + width > WIDTH {
                 at = (LEFT, at.1 + LINE_HEIGHT);
             }

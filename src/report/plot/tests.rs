@@ -75,5 +75,5 @@ fn a_large_heat_map_is_small_and_keeps_its_diagonal() {
 fn a_long_name_keeps_the_middle_in_which_it_differs() {
     let name = |rate| format!("layer.gdn.mixer.head_dim=8,optimizer.lr={rate},optimizer.weight_decay=0.1");
     let svg = Plot::new("").line(Line::new(name(7), [(0.0, 1.0)])).line(Line::new(name(9), [(0.0, 2.0)])).to_svg();
-    assert!(svg.contains("lr=7") && svg.contains("lr=9") && svg.contains("decay=0.1"));
+    assert!(svg.contains("lr=7") && svg.contains("lr=9") && svg.contains("optimizer.weight_decay=0.1"));
 }
