@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde_json::{Map, Number, Value};
+use serde_json::{Map, Value};
 
 use super::{Content, Place};
 use crate::console::{grouped, note};
@@ -85,15 +85,17 @@ pub(super) fn token_id(id: i128) -> Result<u32, String> {
     u32::try_from(id).map_err(|_| format!("`{IDS_FIELD}` holds {id}, which is not a token id of any vocabulary"))
 }
 
-/// `None` stands for null. pandas writes whole numbers as floats, but floats that mask no token are a row's classes.
-pub(super) fn labels_in_list(items: &[Option<Number>]) -> Option<Vec<i64>> {
-    let label = |item: &Option<Number>| {
-        let whole = item.as_ref().and_then(Number::as_f64).filter(|number| number.fract() == 0.0);
-        whole.map_or(UNFIT_LABEL, |number| number as i64)
+/// pandas writes whole numbers as floats. A list of anything but integers that masks no token is a row's classes.
+pub(super) fn labels_in_list(items: impl Iterator<Item = Value>) -> Option<Vec<i64>> {
+    let (mut masks, mut are_integers) = (false, true);
+    let label = |item: Value| {
+        let label = item.as_f64().filter(|number| number.fract() == 0.0).map_or(UNFIT_LABEL, |number| number as i64);
+        masks |= label == IGNORED_LABEL || item.is_null() || item == "-100";
+        are_integers &= item.is_i64();
+        label
     };
-    let labels = Vec::from_iter(items.iter().map(label));
-    let masks = labels.contains(&IGNORED_LABEL) || items.contains(&None);
-    (masks || items.iter().flatten().all(Number::is_i64)).then_some(labels)
+    let labels = items.map(label).collect();
+    (masks || are_integers).then_some(labels)
 }
 
 /// A string is a class, unless it is a list that was saved as text. That must be refused, or the prompt would be trained on.

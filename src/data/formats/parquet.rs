@@ -8,7 +8,7 @@ use std::sync::Once;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 use parquet::schema::types::Type;
-use serde_json::{Number, Value};
+use serde_json::Value;
 
 use super::fields::{
     Ambiguities, Fields, IDS_FIELD, LABELS_FIELD, TEXT_FIELD, chat_field, labels_in_list, labels_in_text, no_document,
@@ -91,7 +91,11 @@ fn fields_of(columns: Vec<(String, Field)>, text_field: Option<&str>) -> Result<
                 fields.chat.insert(field.to_owned(), json_of(&value));
             }
             _ if is_text => return Err(format!("`{name}` must be a string")),
-            (value, _) if name == LABELS_FIELD => fields.labels = labels_of(&value),
+            (Field::Str(text), _) if name == LABELS_FIELD => fields.labels = labels_in_text(&text),
+            (Field::ListInternal(list), _) if name == LABELS_FIELD => {
+                fields.labels = labels_in_list(list.elements().iter().map(json_of));
+            }
+            _ if name == LABELS_FIELD => {}
             (value, _) => {
                 let ids = integers(&value).ok_or_else(|| format!("`{name}` must be a list of ids"))?;
                 fields.ids = Some(ids.into_iter().map(token_id).collect::<Result<_, _>>()?);
@@ -99,20 +103,6 @@ fn fields_of(columns: Vec<(String, Field)>, text_field: Option<&str>) -> Result<
         }
     }
     Ok(fields)
-}
-
-fn labels_of(field: &Field) -> Option<Vec<i64>> {
-    let item = |item: &Field| match *item {
-        Field::Null => Some(None),
-        Field::Float(number) => Some(Number::from_f64(number.into())),
-        Field::Double(number) => Some(Number::from_f64(number)),
-        _ => integer(item).map(Number::from_i128),
-    };
-    match field {
-        Field::Str(text) => labels_in_text(text),
-        Field::ListInternal(list) => labels_in_list(&list.elements().iter().map(item).collect::<Option<Vec<_>>>()?),
-        _ => None,
-    }
 }
 
 fn integers(list: &Field) -> Option<Vec<i128>> {

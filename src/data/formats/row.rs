@@ -177,7 +177,7 @@ impl<'de> Visitor<'de> for TextField {
     }
 }
 
-/// Any other value than a string or a list of numbers and nulls is an error, and then counts as a class.
+/// Any other value than a string or a list is an error, and then counts as a class.
 struct Labels(Option<Vec<i64>>);
 
 impl<'de> Deserialize<'de> for Labels {
@@ -197,8 +197,11 @@ impl<'de> Visitor<'de> for Labels {
         Ok(Self(labels_in_text(text)))
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self, A::Error> {
-        Vec::deserialize(de::value::SeqAccessDeserializer::new(items)).map(|items| Self(labels_in_list(&items)))
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self, A::Error> {
+        let mut outcome = Ok(());
+        let next = || items.next_element().map_err(|cause| outcome = Err(cause)).ok()?;
+        let labels = labels_in_list(std::iter::from_fn(next));
+        outcome.map(|()| Self(labels))
     }
 }
 

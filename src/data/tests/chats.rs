@@ -175,7 +175,13 @@ fn labels_pick_the_targets_of_ids() {
     {
         assert_eq!(read(unused).unwrap(), "<5>«<6><7><8>»");
     }
-    for wrong in [json!([6, 7, 8, -100]), json!([-100, 6]), json!([null, null, 7, 8]), json!("[-100, -100, 7, 8]")] {
+    for wrong in [
+        json!([6, 7, 8, -100]),
+        json!([-100, 6]),
+        json!([null, null, 7, 8]),
+        json!(["n/a", -100, 7, 8]),
+        json!("[-100, -100, 7, 8]"),
+    ] {
         assert!(read(wrong).unwrap_err().to_string().contains("a.jsonl:1: `labels` must repeat `input_ids`"));
     }
 }
