@@ -2,6 +2,23 @@
 cache=${TRAIN_HYBRID_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/train-hybrid}
 mkdir -p "$cache"
 
+# Builds outside the checkout, unless CARGO_TARGET_DIR says otherwise. In a shared target folder cargo takes one copy of
+# this workspace for another, so our own crates are built again after another copy has used it.
+use_target() {
+  export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target}
+  local last_user=$CARGO_TARGET_DIR/last-checkout.txt
+  if [ "$(cat "$last_user" 2>/dev/null)" != "$PWD" ]; then
+    [ ! -d "$CARGO_TARGET_DIR/release" ] || forget_our_crates "$PWD"
+    mkdir -p "$CARGO_TARGET_DIR"
+    echo "$PWD" >"$last_user"
+  fi
+}
+
+# forget_our_crates CHECKOUT
+forget_our_crates() {
+  cargo clean --quiet --release --manifest-path "$1/Cargo.toml" --package hybrid-ops --package train-hybrid
+}
+
 # Puts ruff, mypy, PyTorch and transformers on PATH.
 use_python() {
   local venv=$cache/python
