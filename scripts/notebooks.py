@@ -17,12 +17,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from queue import Empty
 from typing import Any
 
 import nbformat
 from nbclient.exceptions import CellExecutionError
+from nbclient.util import ensure_async, run_sync
 from nbconvert.preprocessors import ExecutePreprocessor
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -34,6 +36,7 @@ FAULTS = {
     "panics": ('if std::hint::black_box(true) { panic!("on purpose") }', "on purpose"),
     "does not compile": ('let number: u8 = "one";', "mismatched types"),
 }
+QUIET_SECONDS = 0.5
 SPEED_CONFIG = ROOT / "configs/bench/cpu-5m.toml"
 SPEED_STEPS = 12
 SPEED_ROUNDS = 5
@@ -62,11 +65,23 @@ class StrictExecutor(ExecutePreprocessor):
         except CellExecutionError as error:
             raise CellFailed(index, "\n".join(cell.outputs[-1].get("traceback", [str(error)]))) from None
         cell.source = source
+        self.collect_late_output(cell, index)
         values = [output.data.get("text/plain", "") for output in cell.outputs if "data" in output]
         in_another_thread = re.search(r"^thread '.*panicked at", printed(cell), re.MULTILINE)
         if not self.has_variable(marker) or in_another_thread or any(value.startswith("Err(") for value in values):
             raise CellFailed(index, printed(cell))
         return cell, resources
+
+    def collect_late_output(self, cell: Any, index: int) -> None:
+        """evcxr passes on what a cell prints from another thread, at times after it has said that the cell is done."""
+
+        async def next_message() -> Any:
+            return await ensure_async(self.kc.get_iopub_msg(timeout=QUIET_SECONDS))
+
+        with suppress(Empty):
+            while message := run_sync(next_message)():
+                if message["msg_type"] == "stream":
+                    self.process_message(message, cell, index)
 
     def has_variable(self, name: str) -> bool:
         probe = nbformat.v4.new_code_cell(":vars")
