@@ -98,7 +98,8 @@ pub(super) fn labels_in_list(items: impl Iterator<Item = Value>) -> Option<Vec<i
     (masks || are_integers).then_some(labels)
 }
 
-/// A string is a class, unless it is a list that was saved as text. That must be refused, or the prompt would be trained on.
+/// A string is a class, unless it is a list that was saved as text. That must be refused, or the prompt would be
+/// trained on.
 pub(super) fn labels_in_text(text: &str) -> Option<Vec<i64>> {
     (text.trim_start().starts_with('[') && text.contains("-100")).then(|| vec![IGNORED_LABEL, UNFIT_LABEL])
 }

@@ -43,8 +43,8 @@ pub(super) struct Group {
     data_crc32: Option<u32>,
 }
 
-/// A sweep names its own groups, which hold as long as their runs are trained alike. Other runs are grouped by their configs, but a seed counts only once in a group: the
-/// same run twice would feign a small spread.
+/// A sweep names its own groups, which hold as long as their runs are trained alike. Other runs are grouped by their
+/// configs, but a seed counts only once in a group: the same run twice would feign a small spread.
 pub(super) fn grouped(found: Vec<Found>) -> Vec<Group> {
     let mut groups: Vec<(Group, _)> = Vec::new();
     for Found { record, seed, sweep, data_crc32 } in found {
