@@ -5,9 +5,11 @@ use std::fs::File;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
+use parquet::column::page::Page;
+use parquet::errors::ParquetError;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
-use parquet::schema::types::Type;
+use parquet::schema::types::{Type, TypePtr};
 use serde_json::Value;
 
 use super::fields::{
@@ -44,6 +46,7 @@ pub(super) fn read(file: &DataFile<'_>, accept: Accept<'_>) -> Result<()> {
     if chosen.is_empty() {
         return Err(Place::File.error(path, no_document(text_field, &others)));
     }
+    guarded(|| check_dictionaries(&reader, &chosen)).map_err(damaged)?;
     let projection = Type::group_type_builder(about.schema().name()).with_fields(chosen);
     let mut rows = guarded(|| reader.get_row_iter(Some(projection.build()?))).map_err(damaged)?;
     rows = rows.with_batch_size(ROWS_AT_ONCE);
@@ -64,6 +67,27 @@ pub(super) fn read(file: &DataFile<'_>, accept: Accept<'_>) -> Result<()> {
         return Err(damaged(format!("it has {number} rows, and its footer says {}", about.num_rows())));
     }
     ambiguities.report(path);
+    Ok(())
+}
+
+/// The crate makes room for as many values as a dictionary's header states, and a failed allocation ends the process.
+fn check_dictionaries(reader: &impl FileReader, chosen: &[TypePtr]) -> Result<(), ParquetError> {
+    for group in 0..reader.num_row_groups() {
+        let group = reader.get_row_group(group)?;
+        for (index, column) in group.metadata().columns().iter().enumerate() {
+            let is_chosen = |name: &String| chosen.iter().any(|field| field.name() == name);
+            if column.column_path().parts().first().is_some_and(is_chosen)
+                && let Some(Page::DictionaryPage { buf, num_values, .. }) =
+                    group.get_column_page_reader(index)?.get_next_page()?
+                && num_values as usize / 8 > buf.len()
+            {
+                return Err(ParquetError::General(format!(
+                    "{num_values} values in a dictionary of {} bytes",
+                    buf.len()
+                )));
+            }
+        }
+    }
     Ok(())
 }
 

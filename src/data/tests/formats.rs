@@ -209,6 +209,17 @@ fn fuzz_text_and_token_shards() {
 
 #[cfg(feature = "parquet")]
 #[test]
+fn a_parquet_dictionary_of_absurd_size_is_refused_before_room_is_made() {
+    let mut file = include_bytes!("../../../tests/parquet/ids.parquet").to_vec();
+    // In the first page's header: the dictionary's own header opens, and its count follows, here as 2^31 - 1.
+    let count = 2 + file.windows(2).position(|pair| pair == [0x4c, 0x15] || pair == [0x3c, 0x15]).unwrap();
+    file.splice(count..=count, [0xfe, 0xff, 0xff, 0xff, 0x0f]);
+    let error = with_pieces("a.parquet", &file, &mut |_| Ok(())).unwrap_err().to_string();
+    assert!(error.contains("2147483647 values in a dictionary"), "{error}");
+}
+
+#[cfg(feature = "parquet")]
+#[test]
 fn fuzz_parquet() {
     let sample = |name| fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/parquet").join(name)).unwrap();
     fuzz_files(
