@@ -77,8 +77,10 @@ impl Progress {
         let seconds_per_step = self.started.elapsed().as_secs_f64() / (row.step + 1 - self.first_step) as f64;
         let left =
             Duration::try_from_secs_f64(seconds_per_step * (self.last_step - row.step) as f64).unwrap_or(Duration::MAX);
-        let share = row.share_of_peak.map_or_else(String::new, |share| format!(" ({:.0}% of peak)", 100.0 * share));
-        let rate = grouped(seconds_per_token.recip() as u64);
+        let mean_rate = seconds_per_token.recip();
+        let share = row.share_of_peak.map(|share| share * mean_rate / row.tokens_per_s);
+        let share = share.map_or_else(String::new, |share| format!(" ({:.0}% of peak)", 100.0 * share));
+        let rate = grouped(mean_rate as u64);
         format!(
             "step {}/{}  loss {:.4}  {rate} tokens/s{share}  {} left",
             row.step,

@@ -10,13 +10,13 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
+
+use hybrid_ops::backend::Moment;
 
 use super::metrics::{EvaluationRow, Losses, StepRow};
 use super::progress::Progress;
 use super::records::Records;
 use super::schedule::{Extent, Schedule};
-use super::speed::end_of_step;
 use super::step::{PendingStep, Stepper};
 use super::{Score, StopRequest};
 use crate::checkpoint::{Checkpoints, ModelDescription, TrainingState};
@@ -78,8 +78,7 @@ struct InFlight {
     inputs: usize,
     targets: usize,
     tokens_so_far: u64,
-    /// When the host had queued all of it.
-    queued: Instant,
+    ended: Moment,
 }
 
 /// Gets each step's row and, if the step was evaluated, its validation loss. A break saves, and ends the loop.
@@ -135,7 +134,7 @@ impl Run {
     /// Steps, and returns with the device idle and every step recorded. Gives the last step's row, and tells the
     /// observer of the others.
     fn step_until_pause(&mut self, observer: Observer) -> Result<StepRow> {
-        let (mut clock, mut current) = (Instant::now(), None);
+        let (mut clock, mut current) = (self.now()?, None);
         loop {
             let next = match self.read_by_all(self.feed.next_step())? {
                 Ok(data) => self.enqueue(&data)?,
@@ -166,15 +165,21 @@ impl Run {
         self.losses = Losses::default();
         let (step, lr) = (self.state.step, self.schedule.lr(self.state.step));
         let pending = self.stepper.step_on_share(&data.micro_batches, targets, step, lr)?;
-        Ok(InFlight { pending, step, lr, inputs, targets, tokens_so_far: self.state.tokens, queued: Instant::now() })
+        Ok(InFlight { pending, step, lr, inputs, targets, tokens_so_far: self.state.tokens, ended: self.now()? })
+    }
+
+    /// By the device's clock: the host waits for a step only after it has queued the next, or not at all.
+    fn now(&self) -> Result<Moment> {
+        let compute = self.stepper.model().compute();
+        Moment::after_queued_work(&compute.device).map_err(|error| compute.explain_exhaustion(error.into()))
     }
 
     /// Waits for a step and writes its row. `clock` is when the step before it ended.
-    fn record(&mut self, in_flight: InFlight, clock: &mut Instant) -> Result<StepRow> {
-        let InFlight { pending, step, lr, inputs, targets, tokens_so_far, queued } = in_flight;
-        let (asked, outcome) = (Instant::now(), pending.wait()?);
-        let ended = end_of_step(*clock, queued, asked..Instant::now());
-        let tokens_per_s = inputs as f64 / (ended - std::mem::replace(clock, ended)).as_secs_f64();
+    fn record(&mut self, in_flight: InFlight, clock: &mut Moment) -> Result<StepRow> {
+        let InFlight { pending, step, lr, inputs, targets, tokens_so_far, ended } = in_flight;
+        let outcome = pending.wait()?;
+        let tokens_per_s = inputs as f64 / ended.seconds_since(clock)?;
+        *clock = ended;
         let [loss] = self.meet([outcome.loss])?;
         self.require_finite("the loss", step, loss)?;
         self.require_finite("the gradient norm", step, outcome.grad_norm)?;

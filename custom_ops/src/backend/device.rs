@@ -1,7 +1,5 @@
 //! Opening a device for training, and asking about it.
 
-use std::time::Instant;
-
 use candle_core::{Device, Result};
 
 /// Opens a card for training: one stream of its own, and a memory pool that never hands memory back to the driver.
@@ -65,17 +63,4 @@ fn host_memory() -> Option<MemoryUse> {
         available: free.min(limit.saturating_sub(held)),
         peak: field("/proc/self/status", "VmHWM:")? * 1024,
     })
-}
-
-/// The milliseconds that `work` takes on `device`; on CUDA, between device events, with the L2 cache flushed first.
-pub fn time(device: &Device, work: impl FnOnce() -> Result<()>) -> Result<f64> {
-    #[cfg(feature = "cuda")]
-    if device.is_cuda() {
-        return super::cuda::Gpu::of(device)?.time_cold(work);
-    }
-    device.synchronize()?;
-    let start = Instant::now();
-    work()?;
-    device.synchronize()?;
-    Ok(start.elapsed().as_secs_f64() * 1e3)
 }

@@ -5,13 +5,13 @@ use std::ffi::{CString, c_void};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use candle_core::cuda_backend::{DeviceId, WrapErr};
-use candle_core::{DType, Device, Error, Result, bail};
+use candle_core::{Device, Error, Result, bail};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUmemPool_attribute as PoolAttribute};
 use cudarc::driver::{CudaEvent, CudaStream, result};
 
 use super::blas::Blas;
 use super::transfer::PinnedBuffer;
-use crate::backend::{MemoryUse, empty, zero};
+use crate::backend::MemoryUse;
 use crate::profile;
 
 /// (file stem, fat binary) for each `.cu` file; `build.rs` writes the list.
@@ -48,7 +48,6 @@ struct Function {
 }
 
 pub(crate) struct Gpu {
-    device: Device,
     pub(super) stream: Arc<CudaStream>,
     pub multiprocessors: usize,
     /// The most shared memory that a block can have.
@@ -96,7 +95,6 @@ impl Gpu {
             multiprocessors: count(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             max_shared_bytes: count(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             hopper: capability == (9, 0) && std::env::var_os(PORTABLE_SWITCH).is_none_or(|value| value == "0"),
-            device: device.clone(),
             stream: stream.clone(),
             loaded: Mutex::default(),
             blas: Mutex::default(),
@@ -203,7 +201,7 @@ impl Gpu {
         Ok(function)
     }
 
-    pub(super) fn mark(&self) -> Result<CudaEvent> {
+    pub(in crate::backend) fn mark(&self) -> Result<CudaEvent> {
         self.stream.record_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT)).w()
     }
 
@@ -214,13 +212,6 @@ impl Gpu {
         let (start, (), end) = (self.mark()?, queue()?, self.mark()?);
         profile::add(name, Box::new(move || start.elapsed_ms(&end).w().map(f64::from)));
         Ok(())
-    }
-
-    pub(in crate::backend) fn time_cold(&self, work: impl FnOnce() -> Result<()>) -> Result<f64> {
-        // Far larger than any L2 cache, and slow enough to fill that the host queues `work` meanwhile.
-        zero(&empty(&[1 << 30], DType::U8, &self.device)?)?;
-        let (start, (), end) = (self.mark()?, work()?, self.mark()?);
-        start.elapsed_ms(&end).w().map(f64::from)
     }
 
     pub(in crate::backend) fn name(&self) -> Result<String> {
