@@ -71,6 +71,8 @@ pub(super) fn cases() -> Vec<Case> {
     for (m, n, k) in [(1, 257, 64), (75, 1, 33), (33, 75, 1), (200, 136, 520)] {
         cases.extend([gemm(m, n, k), gemm(m, n, k).misaligned(), rounding_gemm(m, n, k)]);
     }
+    // On CUDA, the first two meet the edges of the kernel for small products, and the last is too large for it.
+    cases.extend([gemm(75, 24, 1096).repeated(), gemm(131, 168, 8), gemm(504, 264, 520)]);
     cases
 }
 

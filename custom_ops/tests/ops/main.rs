@@ -2,7 +2,9 @@
 
 mod attention_cuda;
 mod autograd;
+mod clock;
 mod gdn_cuda;
+mod gemm_cuda;
 mod huge;
 mod kernels;
 mod metal;

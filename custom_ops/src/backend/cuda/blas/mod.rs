@@ -20,6 +20,8 @@ const WORKSPACE_BYTES: usize = 32 << 20;
 /// Batches of uneven length bring new shapes without end, so both the plans kept and the time spent on them are capped.
 const MAX_PLANS: usize = 4096;
 const MAX_TUNINGS: usize = 48;
+/// A shape is tuned at this use, since most shapes of such batches never come back.
+const USES_BEFORE_TUNING: usize = 3;
 
 /// A row-major matrix, or the transpose of one.
 #[derive(Clone, Copy)]
@@ -93,13 +95,15 @@ impl Product {
         if plans.len() >= MAX_PLANS {
             plans.clear();
         }
-        let (plan, is_new) = match plans.entry(self.key()) {
-            Entry::Occupied(entry) => (entry.into_mut(), false),
-            Entry::Vacant(entry) => (entry.insert(Plan::new(self, library)?), true),
+        let plan = match plans.entry(self.key()) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(Plan::new(self, library)?),
         };
         // SAFETY: the plan was made for this product's layouts, and the caller vouches for the buffers.
         let queue = |plan: &Plan, algorithm: &_| unsafe { plan.queue(self, algorithm, library, gpu) };
-        if is_new && *tunings < MAX_TUNINGS && tuning::is_worthwhile(self) {
+        let is_tunable = tuning::is_worthwhile(self);
+        plan.tunable_uses += usize::from(is_tunable);
+        if is_tunable && plan.tunable_uses == USES_BEFORE_TUNING && *tunings < MAX_TUNINGS {
             *tunings += 1;
             plan.algorithm =
                 tuning::fastest_equal(self, &plan.alternatives, device, |algorithm| queue(plan, algorithm))?

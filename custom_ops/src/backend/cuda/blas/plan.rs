@@ -19,6 +19,8 @@ pub(super) struct Plan {
     pub algorithm: Algorithm,
     /// That one and the other suggestions that add up each element in one piece; none if that one does not.
     pub alternatives: Vec<Algorithm>,
+    /// The products so far on which those could have raced.
+    pub tunable_uses: usize,
 }
 
 impl Drop for Plan {
@@ -57,6 +59,7 @@ impl Plan {
             layouts: Vec::new(),
             algorithm,
             alternatives: Vec::new(),
+            tunable_uses: 0,
         };
         let (m, n, k, operands, out) = (product.m, product.n, product.k, product.operand_type, product.out_type);
         let shapes = [(n, k, operands), (k, m, operands), (n, m, out), (n, m, out)];

@@ -1,5 +1,8 @@
+mod small;
+
 use candle_core::{Result, Tensor};
 
+use self::small::SmallProduct;
 use super::Gemm;
 use crate::backend::cuda::{Operand, Product, Rows};
 use crate::kernels::check::has_contiguous_rows;
@@ -26,5 +29,10 @@ pub(super) fn run(op: &Gemm, out: &Tensor) -> Result<()> {
         out: operand(out)?,
     };
     // SAFETY: `Gemm::run` checked the shapes, types and devices.
-    unsafe { product.run(out.device()) }
+    unsafe {
+        match SmallProduct::of(&product) {
+            Some(small) => small.run(out.dtype(), out.device()),
+            None => product.run(out.device()),
+        }
+    }
 }
