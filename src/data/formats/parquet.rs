@@ -5,7 +5,7 @@ use std::fs::File;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
-use parquet::column::page::Page;
+use parquet::column::page::{Page, PageReader};
 use parquet::errors::ParquetError;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
@@ -76,16 +76,23 @@ fn check_dictionaries(reader: &impl FileReader, chosen: &[TypePtr]) -> Result<()
         let group = reader.get_row_group(group)?;
         for (index, column) in group.metadata().columns().iter().enumerate() {
             let is_chosen = |name: &String| chosen.iter().any(|field| field.name() == name);
-            if column.column_path().parts().first().is_some_and(is_chosen)
-                && let Some(Page::DictionaryPage { buf, num_values, .. }) =
-                    group.get_column_page_reader(index)?.get_next_page()?
-                && num_values as usize / 8 > buf.len()
-            {
-                return Err(ParquetError::General(format!(
-                    "{num_values} values in a dictionary of {} bytes",
-                    buf.len()
-                )));
+            if column.column_path().parts().first().is_some_and(is_chosen) {
+                check_pages(group.get_column_page_reader(index)?.as_mut())?;
             }
+        }
+    }
+    Ok(())
+}
+
+/// Of the other pages it reads the headers alone.
+fn check_pages(pages: &mut dyn PageReader) -> Result<(), ParquetError> {
+    while let Some(next) = pages.peek_next_page()? {
+        if !next.is_dict {
+            pages.skip_next_page()?;
+        } else if let Some(Page::DictionaryPage { buf, num_values, .. }) = pages.get_next_page()?
+            && num_values as usize / 8 > buf.len()
+        {
+            return Err(ParquetError::General(format!("{num_values} values in a dictionary of {} bytes", buf.len())));
         }
     }
     Ok(())
