@@ -82,3 +82,14 @@ fn a_protected_checkpoint_is_neither_removed_nor_taken_for_damaged() {
     assert_eq!(sandbox.checkpoints("run"), ["step-16", "step-20", "step-4"]);
     set_mode(&sandbox, "run/checkpoints/step-4", 0o755);
 }
+
+#[test]
+fn a_protected_shard_is_not_taken_for_damaged() {
+    let sandbox = Sandbox::new();
+    set_mode(&sandbox, "", 0o777);
+    as_a_user(&sandbox, "prepare --data valid.jsonl --to shards", 0);
+    set_mode(&sandbox, "shards/shard-00000.tokens", 0);
+    let printed = as_a_user(&sandbox, "--config tiny.toml --set data.train=shards", 2);
+    assert_says(&printed.stderr, "shards (shard-00000.tokens: Perm");
+    assert!(!printed.stderr.contains("damaged"), "{}", printed.stderr);
+}

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use memmap2::Mmap;
 
 use crate::backend::map_file;
-use crate::durable::Checksum;
+use crate::durable::{Checksum, Unusable};
 use crate::error::{FileContext, Result};
 
 const BLOCK_BYTES: usize = 1 << 16;
@@ -67,17 +67,17 @@ pub(super) struct CheckedFile {
 }
 
 impl CheckedFile {
-    pub(super) fn open(folder: &Path, name: String, expected: Checksum) -> Result<Self, String> {
+    pub(super) fn open(folder: &Path, name: String, expected: Checksum) -> Result<Self, Unusable> {
         let map = File::open(folder.join(&name)).and_then(|file| map_file(&file));
-        let map = map.map_err(|cause| format!("{name}: {cause}"))?;
+        let map = map.map_err(|cause| Unusable::of_file(&name, cause))?;
         let blocks = expected.bytes.div_ceil(BLOCK_BYTES as u64);
         let length = expected.bytes.saturating_add(4 * blocks);
         if map.len() as u64 != length {
-            return Err(format!("{name} has {} bytes, and was saved with {length}", map.len()));
+            return Err(Unusable::Damaged(format!("{name} has {} bytes, and was saved with {length}", map.len())));
         }
         let payload_bytes = expected.bytes as usize;
         if crc32fast::hash(&map[payload_bytes..]) != expected.crc32 {
-            return Err(format!("{name}: its checksum does not match"));
+            return Err(Unusable::Damaged(format!("{name}: its checksum does not match")));
         }
         Ok(Self { name, map, payload_bytes, is_checked: (0..blocks).map(|_| AtomicBool::new(false)).collect() })
     }

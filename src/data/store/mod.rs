@@ -54,7 +54,7 @@ impl Store {
 
     fn map(folder: &Path) -> Result<Self, Unusable> {
         let index = Index::read(folder)?;
-        let open = |name, checksum| CheckedFile::open(folder, name, checksum).map_err(Unusable::Damaged);
+        let open = |name, checksum| CheckedFile::open(folder, name, checksum);
         let documents = open(DOCUMENTS_FILE.to_owned(), index.documents_file)?;
         let mask = index.mask_file.map(|checksum| open(MASK_FILE.to_owned(), checksum)).transpose()?;
         let (mut shards, mut first) = (Vec::new(), 0);
