@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::find::Found;
-use super::settings::{are_trained_alike, flattened};
+use super::settings::{flattened, trained_settings};
 use crate::report::record::{RunRecord, State};
 
 /// `(x, mean, min, max)`
@@ -43,23 +43,26 @@ pub(super) struct Group {
     data_crc32: Option<u32>,
 }
 
+/// What is unknown agrees with anything.
+fn agree<T: PartialEq>(first: &Option<T>, second: &Option<T>) -> bool {
+    first.as_ref().zip(second.as_ref()).is_none_or(|(first, second)| first == second)
+}
+
 /// A sweep names its own groups, which hold as long as their runs are trained alike. Other runs are grouped by their
 /// configs, but a seed counts only once in a group: the same run twice would feign a small spread.
 pub(super) fn grouped(found: Vec<Found>) -> Vec<Group> {
-    let mut groups: Vec<(Group, _)> = Vec::new();
+    let mut groups: Vec<(Group, Option<_>)> = Vec::new();
     for Found { record, seed, sweep, data_crc32 } in found {
-        let settings = sweep.is_none().then(|| flattened(&record.config));
+        let settings = if sweep.is_some() { trained_settings(&record.config) } else { Some(flattened(&record.config)) };
         let home = groups.iter_mut().find(|(group, theirs)| {
-            let belongs = |(other_seed, other): &(_, RunRecord)| {
-                *other_seed != seed && (sweep.is_none() || are_trained_alike(&other.config, &record.config))
-            };
-            let has_same_data = group.data_crc32.zip(data_crc32).is_none_or(|(theirs, own)| theirs == own);
-            group.sweep == sweep && *theirs == settings && has_same_data && group.runs.iter().all(belongs)
+            let is_new_seed = group.runs.iter().all(|(other, _)| *other != seed);
+            group.sweep == sweep && is_new_seed && agree(theirs, &settings) && agree(&group.data_crc32, &data_crc32)
         });
         match home {
-            Some((group, _)) => {
+            Some((group, theirs)) => {
                 group.runs.push((seed, record));
                 group.data_crc32 = group.data_crc32.or(data_crc32);
+                *theirs = theirs.take().or(settings);
             }
             None => {
                 groups.push((Group { name: String::new(), runs: vec![(seed, record)], sweep, data_crc32 }, settings))

@@ -68,15 +68,14 @@ fn shown(value: Option<&Value>) -> String {
     }
 }
 
-/// Whether the configs of two runs in one group of a sweep agree. One may have been resumed by hand with other settings,
-/// or be left from an earlier plan. A run that has not started agrees with any.
-pub(super) fn are_trained_alike(first: &Value, second: &Value) -> bool {
+/// What the runs in one group of a sweep must agree in. One may have been resumed by hand with other settings, or be
+/// left from an earlier plan. `None` for a run that has not started.
+pub(super) fn trained_settings(config: &Value) -> Option<Map<String, Value>> {
     // The date is that of the day on which a run starts.
     let is_free = |key: &str| {
         key == "data.chat_date" || key.strip_prefix("train.").is_some_and(|key| COMPUTING_KEYS.contains(&key))
     };
-    let settings = |config| Map::from_iter(flattened(config).into_iter().filter(|(key, _)| !is_free(key)));
-    first.is_null() || second.is_null() || settings(first) == settings(second)
+    (!config.is_null()).then(|| flattened(config).into_iter().filter(|(key, _)| !is_free(key)).collect())
 }
 
 /// A stack of layers as `(gdn×3 attn)×2`.

@@ -66,8 +66,8 @@ impl Index {
         // A folder that is not ours gets no lock file.
         read(folder)?;
         fs::create_dir_all(folder).writing(folder)?;
-        let (locked, entries, mut others) =
-            (RunFolder::lock(folder.to_owned())?, entries_of(plan, folder)?, read(folder)?);
+        let (locked, mut others) = (RunFolder::lock(folder.to_owned())?, read(folder)?);
+        let entries = entries_of(plan, folder, &others)?;
         let is_planned = |other: &Entry| entries.iter().any(|entry| entry.folder == other.folder);
         others.retain(|other| !is_planned(other) && folder.join(&other.folder).join(INPUT_FILE).exists());
         let index = Self { entries, others, page: LivePage::new(folder), folder: locked };
@@ -97,9 +97,13 @@ impl Index {
     }
 }
 
-/// The plan's runs, each with the status that it has in `folder`.
-pub(super) fn entries_of(plan: &Plan, folder: &Path) -> Result<Vec<Entry>> {
-    let earlier = read(folder)?;
+/// Where each run stands, with nothing written.
+pub(crate) fn preview(plan: &Plan, folder: &Path) -> Result<Vec<Entry>> {
+    entries_of(plan, folder, &read(folder)?)
+}
+
+/// The plan's runs, each with the status that it has in `folder`, whose index holds `earlier`.
+fn entries_of(plan: &Plan, folder: &Path, earlier: &[Entry]) -> Result<Vec<Entry>> {
     let entry = |run: &PlannedRun| {
         let known = earlier.iter().find(|entry| entry.folder == run.folder);
         let is_same = is_same_run(run, &folder.join(&run.folder), known)?;

@@ -16,7 +16,7 @@ use std::time::Duration;
 use self::child::Child;
 pub(crate) use self::here::run_here;
 use self::index::Index;
-pub(crate) use self::index::{Entry, Status};
+pub(crate) use self::index::{Entry, Status, preview};
 pub(crate) use self::plan::Plan;
 use super::StopRequest;
 use crate::config::DeviceChoice;
@@ -31,11 +31,6 @@ pub(crate) struct SweepOptions<'a> {
     pub jobs: usize,
     /// The jobs take these in turn. Empty: each run's own `train.device`.
     pub devices: &'a [DeviceChoice],
-}
-
-/// Where each run stands, with nothing written.
-pub(crate) fn preview(plan: &Plan, folder: &Path) -> Result<Vec<Entry>> {
-    index::entries_of(plan, folder)
 }
 
 /// One seed of every group first, so that a sweep that is cut short still compares them all.
