@@ -7,7 +7,7 @@ use clap::{ArgGroup, Args};
 
 use super::ReadArgs;
 use crate::config::{ChatOptions, Config, TokenizerChoice};
-use crate::console::{grouped, output};
+use crate::console::{counted, grouped, output};
 use crate::data::{Dataset, MIN_BPE_VOCAB_SIZE, Tokenizer, TokenizerSource, prepare, require_writable_cache};
 use crate::error::{Result, bad_input};
 use crate::train::Recipe;
@@ -72,6 +72,6 @@ fn write_folder(args: &PrepareArgs, destination: &Path) -> Result<()> {
     };
     let chat = ChatOptions { chat_template: args.chat_template.clone(), chat_date: None };
     let totals = prepare(&args.data, &args.read.options(), &chat, source, destination)?;
-    let (tokens, documents) = (grouped(totals.tokens), grouped(totals.documents));
-    output(format!("{}: {tokens} tokens in {documents} documents", destination.display()))
+    let (tokens, documents) = (counted(totals.tokens, "token"), counted(totals.documents, "document"));
+    output(format!("{}: {tokens} in {documents}", destination.display()))
 }

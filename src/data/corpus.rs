@@ -16,7 +16,7 @@ use super::formats::Place;
 use super::store::{Store, TokenizerIdentity, is_store};
 use super::{Batch, Reading, cache, files};
 use crate::config::ReadOptions;
-use crate::console::grouped;
+use crate::console::counted;
 use crate::console::warning;
 use crate::error::{FileContext, Result, bad_input};
 
@@ -230,6 +230,6 @@ impl Fingerprint {
 impl fmt::Display for Fingerprint {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { documents, tokens, crc32 } = *self;
-        write!(formatter, "{} tokens in {} documents (checksum {crc32:08x})", grouped(tokens), grouped(documents))
+        write!(formatter, "{} in {} (checksum {crc32:08x})", counted(tokens, "token"), counted(documents, "document"))
     }
 }

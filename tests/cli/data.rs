@@ -161,10 +161,7 @@ fn what_only_has_the_name_of_data_is_refused_or_noted() {
     assert!(sandbox.start("mkfifo", "pipe.txt").status().unwrap().success());
     sandbox.assert_refused("prepare --data *.txt --to out", "pipe.txt is a pipe");
     sandbox.write("a.jsonl", json!({"system": "Be brief.", "prompt": "q", "completion": "a"}).to_string());
-    assert_says(
-        &sandbox.run("prepare --data a.jsonl --to out").stderr,
-        "a.jsonl:1: 1 rows, from this one on, have a `system`",
-    );
+    assert_says(&sandbox.run("prepare --data a.jsonl --to out").stderr, "a.jsonl:1: this row has a `system`");
 }
 
 #[test]

@@ -148,7 +148,7 @@ impl Ambiguities {
     }
 
     pub(super) fn report(self, path: &Path) {
-        let used = |field| format!("their `{field}` field is used, and `data.text_field` can name another");
+        let used = |field| format!("the `{field}` field is used, and `data.text_field` can name another");
         for (kind, (first, rows)) in self.0 {
             let (both, outcome) = match kind {
                 Ambiguity::IdsAndMore => ("both `text` and `input_ids`, or ids and a chat", used(IDS_FIELD)),
@@ -158,7 +158,11 @@ impl Ambiguities {
                     "it is read only beside `conversations`, so make it the first message to train on it".to_owned(),
                 ),
             };
-            let message = format!("{} rows, from this one on, have {both}; {outcome}", grouped(rows));
+            let which = match rows {
+                1 => "this row has".to_owned(),
+                _ => format!("{} rows, from this one on, have", grouped(rows)),
+            };
+            let message = format!("{which} {both}; {outcome}");
             note!("{}", first.error(path, message));
         }
     }
