@@ -203,6 +203,11 @@ fn mpi_ranks_that_differ_or_fail_alone_end_the_run_with_the_cause() {
     let mut differing = Engine::Mpi.command(&sandbox, 1, "--set data.train=valid.jsonl : -n 1");
     differing.args([BINARY, "--config", "tiny.toml"]);
     assert_says(&expect_status(differing.output().unwrap(), 2).stderr, "rank 1 and rank 0 differ in their data");
+    // Checkpoints of one step with other weights, as two machines' disks may hold under one name.
+    sandbox.train("other", "--stop-after 1 --set optimizer.lr=0.5");
+    let mut differing = Engine::Mpi.command(&sandbox, 1, "--set model.from=run : -n 1");
+    differing.args([BINARY, "--config", "tiny.toml", "--set", "model.from=other"]);
+    assert_says(&expect_status(differing.output().unwrap(), 2).stderr, "rank 1 and rank 0 differ in their model");
     let printed = expect_status(Engine::Mpi.command(&sandbox, 2, "--out run").output().unwrap(), 2);
     assert_says(&printed.stderr, "error on rank 0: run holds a run already");
 }
