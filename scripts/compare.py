@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -129,6 +130,14 @@ def lora(program: Path, train: str, valid: str, folder: Path) -> list[Row]:
     return [*rows, lora_row("PEFT", theirs["loss"], theirs["steps_s"], time.perf_counter() - start, theirs["peak_gib"])]
 
 
+def print_table(rows: Iterable[Row]) -> None:
+    """Each row as soon as it is measured, which can take minutes."""
+    for number, row in enumerate(rows):
+        if number == 0:
+            print("| " + " | ".join(row) + " |\n" + "|---" * len(row) + "|")
+        print("| " + " | ".join(map(str, row.values())) + " |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("program", type=Path)
@@ -140,19 +149,15 @@ def main() -> None:
         if len(args.names) != 2:
             parser.error("lora needs a training file and a validation file")
         with tempfile.TemporaryDirectory() as folder:
-            rows = lora(program, args.names[0], args.names[1], Path(folder))
+            print_table(lora(program, args.names[0], args.names[1], Path(folder)))
     elif args.what == "gdn":
         shapes = args.names or (["pretrain", "grouped", "long", "narrow"] if cuda else ["cpu"])
-        rows = [gdn(program, shape) for shape in shapes]
+        print_table(gdn(program, shape) for shape in shapes)
     elif cuda:
-        rows = [gpu_step(program, model) for model in args.names or ["hybrid-125m", "hybrid-370m", "hybrid-1.4b"]]
+        print_table(gpu_step(program, model) for model in args.names or ["hybrid-125m", "hybrid-370m", "hybrid-1.4b"])
     else:
-        rows = [
-            cpu_step(program, model, precision) for model in args.names or ["cpu-5m"] for precision in ("f32", "bf16")
-        ]
-    print("| " + " | ".join(rows[0]) + " |\n" + "|---" * len(rows[0]) + "|")
-    for row in rows:
-        print("| " + " | ".join(map(str, row.values())) + " |")
+        models = args.names or ["cpu-5m"]
+        print_table(cpu_step(program, model, precision) for model in models for precision in ("f32", "bf16"))
 
 
 if __name__ == "__main__":

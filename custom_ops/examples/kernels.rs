@@ -24,11 +24,14 @@ fn main() -> Result<()> {
             let (passed, failed) =
                 selftest::run(&device, &dtypes, rest.first().unwrap_or(&""), |line| println!("{line}"))?;
             println!("{passed} passed, {failed} failed");
-            std::process::exit(i32::from(failed > 0))
+            std::process::exit(i32::from(failed > 0 || passed == 0))
         }
-        ["bench", names @ ..] => {
+        ["bench", names @ ..] if !names.is_empty() => {
             let dtype = if device.is_cuda() { DType::BF16 } else { DType::F32 };
-            for shape in bench::GDN_SHAPES.iter().filter(|shape| names.contains(&shape.name)) {
+            for name in names {
+                let Some(shape) = bench::GDN_SHAPES.iter().find(|shape| shape.name == *name) else {
+                    bail!("no shape {name}; there are {:?}", Vec::from_iter(bench::GDN_SHAPES.iter().map(|s| s.name)))
+                };
                 println!("{}: {:?}", shape.name, shape.time(&device, dtype, 21)?);
                 for kernel in profile::record(|| shape.time(&device, dtype, 3))?.1 {
                     println!("    {:8.3} ms  {}", kernel.milliseconds / kernel.calls as f64, kernel.name);
