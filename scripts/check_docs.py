@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from itertools import dropwhile, groupby
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -23,9 +24,12 @@ UNKNOWN_WORD = re.compile(r"unexpected argument|unrecognized subcommand|no such 
 WRONG_PAGE = """
 [a](missing.md), [b](#no-heading), `configs/missing.toml` and `train-hybrid export run --too folder`.
 ```sh
-VARIABLE=1 cargo run --workspace -- check  # a comment
+VARIABLE=1 cargo run --workspace --example kernels -- check  # a comment
+cargo run -- --confg train.toml
+train-hybrid generate run --prompt "Q & A" && mpirun -n 2 train-hybrid --resum
 ```
 """
+PLANTED_FAULTS = 7
 
 
 def anchors(page: Path) -> set[str]:
@@ -47,25 +51,37 @@ def missing_paths(page: Path) -> Iterator[str]:
             yield f"there is no {path}"
 
 
-def commands(page: Path) -> Iterator[list[str]]:
-    """Of shell blocks and of code in the text, without variables before them and redirections after them."""
+def command_lines(page: Path) -> Iterator[str]:
+    """Of shell blocks and of code in the text."""
     text = page.read_text()
     blocks = [block.replace("\\\n", " ") for language, block in FENCED.findall(text) if language == "sh"]
     lines = [line for block in blocks for line in block.splitlines()] + re.findall(r"`([^`]+)`", FENCED.sub("", text))
     for line in lines:
-        if found := re.match(r"(?:\w+=\S+\s+)*((?:cargo|train-hybrid)\s[^&>]*)", line):
+        if re.search(r"(cargo|train-hybrid)\s", line):
             # A synopsis is taken with all its options, and a number for each placeholder.
-            yield shlex.split(PLACEHOLDER.sub("1", re.sub(r"[][()|]|\.\.\.", "", found[1])), comments=True)
+            yield PLACEHOLDER.sub("1", re.sub(r"[][()|]|\.\.\.", "", line))
+
+
+def commands(line: str) -> Iterator[list[str]]:
+    """The calls of either program in a line, without what launches them or takes their output."""
+    for is_operator, group in groupby(shlex.split(line, comments=True), lambda word: word in ("&&", ">")):
+        words = list(dropwhile(lambda word: word not in ("cargo", "train-hybrid"), group))
+        if is_operator or not words:
+            continue
+        end = words.index("--") if "--" in words else len(words)
+        yield words[:end]
+        if words[:2] == ["cargo", "run"] and "--example" not in words:
+            yield ["train-hybrid", *words[end + 1 :]]
 
 
 def unknown_commands(page: Path, program: Path) -> Iterator[str]:
-    for name, *words in commands(page):
-        own_words = words[: words.index("--")] if "--" in words else words
-        # Both read the words in order, so they get to `--help` only past known ones.
-        command = [str(program) if name == "train-hybrid" else name, *own_words, "--help"]
-        printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stderr
-        if UNKNOWN_WORD.search(printed):
-            yield f"{shlex.join([name, *words])}: {printed.splitlines()[0]}"
+    for line in command_lines(page):
+        for name, *words in commands(line):
+            # Both read the words in order, so they get to `--help` only past known ones. A flag may take the first.
+            command = [str(program) if name == "train-hybrid" else name, *words, "--help", "--help"]
+            printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stderr
+            if UNKNOWN_WORD.search(printed):
+                yield f"{shlex.join([name, *words])}: {printed.splitlines()[0]}"
 
 
 def faults(page: Path, program: Path) -> list[str]:
@@ -79,8 +95,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         wrong = Path(folder, "wrong.md")
         wrong.write_text(WRONG_PAGE)
-        if len(planted := faults(wrong, program)) != 5:
-            sys.exit(f"of five planted faults, these were found: {planted}")
+        if len(planted := faults(wrong, program)) != PLANTED_FAULTS:
+            sys.exit(f"of {PLANTED_FAULTS} planted faults, these were found: {planted}")
     pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     found = [f"{page.relative_to(ROOT)}: {fault}" for page in pages for fault in faults(page, program)]
     print(*found, f"{len(pages)} pages, {len(found)} faults", sep="\n")

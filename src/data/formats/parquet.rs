@@ -84,7 +84,8 @@ fn check_dictionaries(reader: &impl FileReader, chosen: &[TypePtr]) -> Result<()
     Ok(())
 }
 
-/// Of the other pages it reads the headers alone.
+/// Of the other pages it reads the headers alone. The crate cannot peek past an index page, which the format leaves
+/// undefined.
 fn check_pages(pages: &mut dyn PageReader) -> Result<(), ParquetError> {
     while let Some(next) = pages.peek_next_page()? {
         if !next.is_dict {

@@ -20,8 +20,8 @@ const WORKSPACE_BYTES: usize = 32 << 20;
 /// Batches of uneven length bring new shapes without end, so both the plans kept and the time spent on them are capped.
 const MAX_PLANS: usize = 4096;
 const MAX_TUNINGS: usize = 48;
-/// A shape is tuned at this use, since most shapes of such batches never come back.
-const USES_BEFORE_TUNING: usize = 3;
+/// Those batches give the head's products a new shape at nearly every step, for a single use.
+const USES_BEFORE_TUNING: usize = 2;
 
 /// A row-major matrix, or the transpose of one.
 #[derive(Clone, Copy)]

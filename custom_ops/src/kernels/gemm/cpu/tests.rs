@@ -55,7 +55,7 @@ fn f32_products_match_at_every_level() {
 #[ignore = "needs a processor with AVX512-BF16"]
 fn bf16_products_match_on_every_unit() {
     let units = Bf16Unit::available();
-    assert!(!units.is_empty());
+    assert!(!units.is_empty(), "this processor has neither AVX512-BF16 nor AMX");
     for unit in units {
         println!("{unit:?}");
         assert_products_match(Some(unit));
