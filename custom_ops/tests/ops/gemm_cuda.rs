@@ -23,14 +23,19 @@ fn on_host(matrix: &Tensor) -> Result<Tensor> {
 fn check([m, n, k]: [usize; 3], transposed: [bool; 2], out_type: DType, card: &Device) -> Result<bool> {
     let (a, b) = (integers(m, k, transposed[0], DType::BF16, card)?, integers(k, n, transposed[1], DType::BF16, card)?);
     let out = integers(m, n, false, out_type, card)?;
-    let expected = (on_host(&a)?.matmul(&on_host(&b)?)? + on_host(&out)?)?.to_dtype(out_type)?;
+    let (product, before) = (on_host(&a)?.matmul(&on_host(&b)?)?, on_host(&out)?);
     let plus = Some(Scaled { factor: 1.0, tensor: &out });
     let (result, kernels) =
         profile::record(|| Gemm { a: &a, b: &b, alpha: 1.0, plus, round_operands: false }.run(Fused, &out))?;
     result?;
-    let is_exact = on_host(&out)?.to_vec2::<f32>()? == on_host(&expected)?.to_vec2::<f32>()?;
+
+    let (actual, is_ours) = (on_host(&out)?.to_vec2::<f32>()?, kernels[0].name.starts_with("gemm_small"));
+    let rounded = |matrix: &Tensor| on_host(&matrix.to_dtype(out_type)?);
+    let sum_with = |product: &Tensor| rounded(&(product + &before)?)?.to_vec2::<f32>();
+    // Some of cuBLASLt's algorithms round the product before they add to it. Ours must round once.
+    let is_exact = actual == sum_with(&product)? || (!is_ours && actual == sum_with(&rounded(&product)?)?);
     assert!(is_exact, "{m} x {n} x {k} by {}, transposed {transposed:?}, to {out_type:?}", kernels[0].name);
-    Ok(kernels[0].name.starts_with("gemm_small"))
+    Ok(is_ours)
 }
 
 #[test]
