@@ -130,7 +130,7 @@ impl Sandbox {
     pub fn metrics(&self, run: &str) -> Vec<Value> {
         let parse = |line: &str| {
             let mut row: Value = serde_json::from_str(line).unwrap();
-            row.as_object_mut().unwrap().remove("tokens_per_s");
+            row.as_object_mut().unwrap().retain(|field, _| !["tokens_per_s", "share_of_peak"].contains(&&**field));
             row
         };
         String::from_utf8(self.read(&format!("{run}/metrics.jsonl"))).unwrap().lines().map(parse).collect()
