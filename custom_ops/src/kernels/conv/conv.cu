@@ -1,5 +1,6 @@
 // The causal conv with its SiLU and L2 norms. A block is one warp: it takes 32 packs of channels down a run of tokens,
 // with the taps and the last rows in registers.
+#include "mma.cuh"
 #include "packs.cuh"
 
 constexpr float UNIT_EPS = 1e-6f;
@@ -37,8 +38,42 @@ struct Flag {
 #define FOR_LAGS(lag) _Pragma("unroll") for (int lag = 0; lag < WIDTH; ++lag)
 #define FOR_ROWS(r) _Pragma("unroll") for (int r = 0; r < ROWS; ++r)
 
-// For up to WIDTH taps. ROWS rows are loaded while the ROWS before them are worked on.
-template <int WIDTH, int ROWS>
+// A thread's packs of a matrix, ROWS rows at a time, and zeros from `end` on. With FAST they are copied to shared memory
+// some turns ahead, since the conv has no registers left for loads in flight. A thread reads only its own copies.
+template <bool FAST, int ROWS, int AHEAD, typename T>
+struct Reader {
+    struct Ring {
+        uint4 packs[AHEAD + 1][ROWS][WARP];
+    };
+
+    Ring& ring;
+    // At the next row to fetch.
+    const T* source;
+    int64_t stride;
+    int count, rows_left;
+
+    __device__ Reader(Ring& ring, Rows<T> matrix, Channels own, int first, int end)
+        : ring(ring), source(matrix[first] + own.first), stride(matrix.stride), count(own.count), rows_left(own.count > 0 ? end - first : 0) {}
+
+    __device__ void fetch(int slot) {
+        if constexpr (FAST) FOR_ROWS(r) cp_async_16(shared_address(&ring.packs[slot][r][threadIdx.x]), source + r * stride, r < rows_left);
+        source += ROWS * stride, rows_left -= ROWS;
+    }
+
+    // Row r of the turn in `slot`, after which AHEAD more have been fetched.
+    __device__ Pack<T> read(int slot, int r) const {
+        if constexpr (FAST) {
+            uint4 bits = ring.packs[slot][r][threadIdx.x];
+            return {{bits.x, bits.y, bits.z, bits.w}};
+        } else {
+            int row = r - (AHEAD + 1) * ROWS;
+            return load<false>(source + row * stride, row < rows_left ? count : 0);
+        }
+    }
+};
+
+// For up to WIDTH taps, in turns of ROWS rows.
+template <int WIDTH, int ROWS, int AHEAD>
 struct Conv {
     // Both by lag: entry 0 belongs to the current token.
     Floats taps[WIDTH], x[WIDTH];
@@ -64,65 +99,63 @@ struct Conv {
         return y;
     }
 
-    template <typename T>
-    struct Loaded {
-        Pack<T> x[ROWS], d_out[ROWS];
-        int position[ROWS];  // -1 from `end` on
-    };
-
-    template <bool FAST, bool BACKWARD, typename T>
-    static __device__ Loaded<T> fetch(const Arguments<T>& a, Channels own, int token, int end) {
-        Loaded<T> rows;
-        FOR_ROWS(r) {
-            bool exists = token + r < end;
-            rows.x[r] = load<FAST>(a.x[token + r] + own.first, exists ? own.count : 0);
-            rows.d_out[r] = load<FAST>(a.d_out[token + r] + own.first, BACKWARD && exists ? own.count : 0);
-            rows.position[r] = exists ? int(a.positions[token + r]) : -1;
+    // Calls work(token, slot, reach, steady, unit) for each turn from `first` up to `last`, with its rows in that slot of
+    // the `readers`. `reach(r)` is how far row r may look back, and is -1 from `end` on.
+    //
+    // The last two are compile-time flags. A turn is *steady* in the usual case: all taps reach, SiLU is on, and it lies
+    // in [inner_first, inner_end). Then no test is left in the code, and the rows' arithmetic interleaves.
+    template <bool FAST, typename T, typename Work, typename... Readers>
+    static __device__ __forceinline__ void walk(const Arguments<T>& a, Channels own, int first, int last, int end, int inner_first,
+                                                int inner_end, Work work, Readers&... readers) {
+        auto position_in = [&](int token) { return token + threadIdx.x % ROWS < end ? int(a.positions[token + threadIdx.x % ROWS]) : -1; };
+        auto fetch = [&](int slot) { (readers.fetch(slot), ...), cp_async_commit(); };
+        bool any_unit = __any_sync(ALL_LANES, own.unit), may_be_steady = FAST && a.silu && a.width == WIDTH && ROWS > 1;
+#pragma unroll
+        for (int slot = 0; slot < AHEAD; ++slot) fetch(slot);
+        int next_position = position_in(first);
+        for (int token = first, slot = 0, free = AHEAD; token < last; token += ROWS, free = slot, slot = slot == AHEAD ? 0 : slot + 1) {
+            int position = next_position;
+            bool steady = __all_sync(ALL_LANES, position >= WIDTH - 1) && may_be_steady && token >= inner_first && token + ROWS <= inner_end;
+            next_position = position_in(token + ROWS);
+            fetch(free);
+            cp_async_wait<AHEAD>();
+            auto all_taps = [](int) { return WIDTH; };
+            if (!steady) {
+                work(token, slot, [&](int r) { return min(__shfl_sync(ALL_LANES, position, r), a.width - 1); }, Flag<false>{}, Flag<true>{});
+            } else if (any_unit) {
+                work(token, slot, all_taps, Flag<true>{}, Flag<true>{});
+            } else {
+                work(token, slot, all_taps, Flag<true>{}, Flag<false>{});
+            }
         }
-        return rows;
-    }
-
-    // Calls work(steady, unit) with two compile-time flags. Rows are *steady* in the usual case: all taps reach, SiLU is
-    // on, and no edge of the run is near. Then no test is left in the code, and the rows' arithmetic interleaves.
-    template <typename T, typename Work>
-    static __device__ __forceinline__ void specialise(const Arguments<T>& a, const Loaded<T>& rows, bool inside, bool any_unit, Work work) {
-        bool steady = inside && a.silu && a.width == WIDTH && ROWS > 1;
-        FOR_ROWS(r) steady &= rows.position[r] >= WIDTH - 1;
-        if (!steady) {
-            work(Flag<false>{}, Flag<true>{});
-        } else if (any_unit) {
-            work(Flag<true>{}, Flag<true>{});
-        } else {
-            work(Flag<true>{}, Flag<false>{});
-        }
+        cp_async_wait<0>();
     }
 
     template <bool FAST, typename T>
     static __device__ void forward(const Arguments<T>& a) {
+        using Rows = Reader<FAST, ROWS, AHEAD, T>;
+        __shared__ typename Rows::Ring ring;
         Channels own(a);
         int first = blockIdx.y * a.run, end = min(first + a.run, a.tokens);
-        bool any_unit = __any_sync(ALL_LANES, own.unit);
+        Rows x(ring, a.x, own, first, end);
         Conv conv;
         conv.template start<FAST>(a, own, first);
-        auto next = fetch<FAST, false>(a, own, first, end);
-        for (int token = first; token < end; token += ROWS) {
-            auto rows = next;
-            next = fetch<FAST, false>(a, own, token + ROWS, end);
-            specialise(a, rows, FAST, any_unit, [&](auto steady, auto unit) {
-                FOR_ROWS(r) {
-                    Floats y = conv.step(rows.x[r], steady.on ? WIDTH : min(rows.position[r], a.width - 1));
-                    if (steady.on || a.silu) FOR_PACK(i) y[i] *= sigmoid(y[i]);
-                    if (unit.on) {
-                        float squares = 0;
-                        FOR_PACK(i) squares += y[i] * y[i];
-                        squares = group_sum(squares, a.head_lanes);
-                        float factor = own.unit ? rsqrtf(squares + UNIT_EPS) : 1.0f;
-                        FOR_PACK(i) y[i] *= factor;
-                    }
-                    store<FAST>(a.out[token + r] + own.first, steady.on || token + r < end ? own.count : 0, y);
+        auto work = [&](int token, int slot, auto reach, auto steady, auto unit) {
+            T* out = a.out[token] + own.first;
+            FOR_ROWS(r) {
+                Floats y = conv.step(x.read(slot, r), reach(r));
+                if (steady.on || a.silu) FOR_PACK(i) y[i] *= sigmoid(y[i]);
+                if (unit.on) {
+                    float squares = 0;
+                    FOR_PACK(i) squares += y[i] * y[i];
+                    squares = group_sum(squares, a.head_lanes);
+                    float factor = own.unit ? rsqrtf(squares + UNIT_EPS) : 1.0f;
+                    FOR_PACK(i) y[i] *= factor;
                 }
-            });
-        }
+                store<FAST>(out + r * a.out.stride, steady.on || token + r < end ? own.count : 0, y);
+            }
+        };
+        walk<FAST>(a, own, first, end, end, first, end, work, x);
     }
 
     // From the gradient of the output back to that of the convolution `y`.
@@ -133,7 +166,8 @@ struct Conv {
         if (silu) {
             FOR_PACK(i) {
                 float s = sigmoid(y[i]);
-                slope[i] = silu_slope(y[i], s), y[i] *= s;
+                y[i] *= s;
+                slope[i] = fmaf(y[i], 1.0f - s, s);
             }
         }
         if (unit) {
@@ -151,35 +185,33 @@ struct Conv {
     // A row of dx is whole WIDTH - 1 tokens after its own, so a run goes that far into the next one.
     template <bool FAST, typename T>
     static __device__ void backward(const Arguments<T>& a) {
+        using Rows = Reader<FAST, ROWS, AHEAD, T>;
+        __shared__ typename Rows::Ring rings[2];
         Channels own(a);
         int first = blockIdx.y * a.run, end = min(first + a.run, a.tokens);
         int last_step = end + WIDTH - 1, readable = min(last_step, a.tokens);
-        bool any_unit = __any_sync(ALL_LANES, own.unit);
+        Rows x(rings[0], a.x, own, first, readable), d_out(rings[1], a.d_out, own, first, readable);
         Conv conv;
         conv.template start<FAST>(a, own, first);
         Floats d_taps[WIDTH] = {}, dx[WIDTH] = {};
-        auto next = fetch<FAST, true>(a, own, first, readable);
-        for (int token = first; token < last_step; token += ROWS) {
-            auto rows = next;
-            next = fetch<FAST, true>(a, own, token + ROWS, readable);
-            bool inside = FAST && token >= first + WIDTH - 1 && token + ROWS <= end;
-            specialise(a, rows, inside, any_unit, [&](auto steady, auto unit) {
-                FOR_ROWS(r) {
-                    int reach = steady.on ? WIDTH : min(rows.position[r], a.width - 1), whole = token + r - (WIDTH - 1);
-                    bool is_own = steady.on || token + r < end, is_due = steady.on || (whole >= first && whole < end);
-                    Floats y = conv.step(rows.x[r], reach);
-                    Floats dy = d_convolved(a, own, steady.on || a.silu, unit.on, y, rows.d_out[r]);
+        auto work = [&](int token, int slot, auto reach_of, auto steady, auto unit) {
+            T* out = a.out[token - (WIDTH - 1)] + own.first;
+            FOR_ROWS(r) {
+                int reach = reach_of(r), whole = token + r - (WIDTH - 1);
+                bool is_own = steady.on || token + r < end, is_due = steady.on || (whole >= first && whole < end);
+                Floats y = conv.step(x.read(slot, r), reach);
+                Floats dy = d_convolved(a, own, steady.on || a.silu, unit.on, y, d_out.read(slot, r));
 #pragma unroll
-                    for (int lag = WIDTH - 1; lag > 0; --lag) dx[lag] = dx[lag - 1];
-                    dx[0] = {};
-                    FOR_LAGS(lag) {
-                        if (lag <= reach) FOR_PACK(i) dx[lag][i] += conv.taps[lag][i] * dy[i];
-                        if (lag <= reach && is_own) FOR_PACK(i) d_taps[lag][i] += conv.x[lag][i] * dy[i];
-                    }
-                    store<FAST>(a.out[whole] + own.first, is_due ? own.count : 0, dx[WIDTH - 1]);
+                for (int lag = WIDTH - 1; lag > 0; --lag) dx[lag] = dx[lag - 1];
+                dx[0] = {};
+                FOR_LAGS(lag) {
+                    if (lag <= reach) FOR_PACK(i) dx[lag][i] += conv.taps[lag][i] * dy[i];
+                    if (lag <= reach && is_own) FOR_PACK(i) d_taps[lag][i] += conv.x[lag][i] * dy[i];
                 }
-            });
-        }
+                store<FAST>(out + r * a.out.stride, is_due ? own.count : 0, dx[WIDTH - 1]);
+            }
+        };
+        walk<FAST>(a, own, first, last_step, readable, first + WIDTH - 1, end, work, x, d_out);
         if (!a.tap_partials) return;
         float* partials = a.tap_partials + (int64_t(blockIdx.y) * a.channels + own.first) * a.width;
         FOR_LAGS(lag) FOR_PACK(i) {
@@ -188,8 +220,8 @@ struct Conv {
     }
 };
 
-using ShortConv = Conv<4, 4>;
-using LongConv = Conv<16, 1>;
+using ShortConv = Conv<4, 4, 1>;
+using LongConv = Conv<16, 1, 4>;
 
 PACKED_KERNEL(conv_forward, Arguments, (WARP, 16), ShortConv::forward)
 PACKED_KERNEL(conv_backward, Arguments, (WARP), ShortConv::backward)
