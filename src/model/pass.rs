@@ -1,5 +1,7 @@
 //! What every layer needs during one pass over one batch.
 
+use std::ops::Range;
+
 use candle_core::{DType, Result, Tensor};
 use hybrid_ops::kernels::fp8::ScaleRecords;
 use hybrid_ops::kernels::gemm::Gemm;
@@ -106,10 +108,24 @@ impl Pass<'_> {
 
     /// Adds `scale * dy' x` to a matrix's gradient. Frozen parts cost no product.
     pub fn add_matrix_gradient(&self, weight: WeightId, scale: f64, x: &Tensor, dy: &Tensor) -> Result<()> {
+        self.add_to_gradient(weight, dy.dim(1)?, |rows, plus, gradient| {
+            self.product(scale, &dy.narrow(1, rows.start, rows.len())?.t()?, x, plus, gradient)
+        })
+    }
+
+    /// Calls `product(rows, plus, out)` for each run of trained rows among a matrix's first `height`. `plus` is what the
+    /// gradient holds so far, and `None` for a step's first term.
+    pub fn add_to_gradient(
+        &self,
+        weight: WeightId,
+        height: usize,
+        product: impl Fn(Range<usize>, Option<Scaled>, &Tensor) -> Result<()>,
+    ) -> Result<()> {
+        let is_first = self.parameters.overwritten.is_first_term(weight);
         self.parameters.open_gradients(weight).iter().try_for_each(|(first_row, gradient)| {
-            let rows = gradient.dim(0)?.min(dy.dim(1)? - first_row);
+            let rows = gradient.dim(0)?.min(height - first_row);
             let gradient = &gradient.narrow(0, 0, rows)?;
-            self.product(scale, &dy.narrow(1, *first_row, rows)?.t()?, x, Some(unscaled(gradient)), gradient)
+            product(*first_row..first_row + rows, (!is_first).then(|| unscaled(gradient)), gradient)
         })
     }
 

@@ -45,6 +45,7 @@ fn step(kernels: Kernels, x: &Buffers, count: usize, clip: f64) -> Result<()> {
     let as_bf16 = |weights: &Tensor| backend::download(weights)?.to_dtype(DType::BF16);
     let stack = |(index, [weights, gradients, momentum]): (usize, [&str; 3])| {
         Ok(Stack {
+            is_overwritten: false,
             weights: x[weights].clone(),
             gradients: x[gradients].clone(),
             momentum: x[momentum].clone(),

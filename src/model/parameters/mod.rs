@@ -79,7 +79,7 @@ impl Parameters {
             Some(sharding) => sharded::lay_out(&plan, spec, sharding).map(|(layout, slots)| (layout, Some(slots)))?,
             None => (whole::lay_out(&plan)?, None),
         };
-        let overwritten = OverwrittenGradients::new(declared, &list, &flat.gradients)?;
+        let overwritten = OverwrittenGradients::new(declared, &list, &views, &flat.gradients)?;
         Ok(Self { list, flat, overwritten, views, home, slots })
     }
 

@@ -14,7 +14,7 @@ use hybrid_ops::kernels::fp8::{self, Form, Format, Fp8Gemm, Fp8Matrix, Fp8Rows, 
 
 use super::operand::{Epilogue, Operand, empty_fp8};
 use crate::model::declaration::WeightId;
-use crate::model::pass::{Pass, unscaled};
+use crate::model::pass::Pass;
 
 pub(super) const INPUT: Form = Form::rows(Format::E4M3);
 /// For the weight's gradient.
@@ -75,9 +75,7 @@ pub(super) fn forward(
 /// As [`Pass::add_matrix_gradient`]. `dy` is the transpose.
 pub(super) fn add_gradient(pass: &Pass, weight: WeightId, scale: f64, x: &Operand, dy: &Fp8Rows) -> Result<()> {
     let x = x.fp8(pass, INPUT_AGAIN)?.transposed()?;
-    pass.parameters.open_gradients(weight).iter().try_for_each(|(first_row, gradient)| {
-        let rows = gradient.dim(0)?.min(dy.count() - first_row);
-        let gradient = &gradient.narrow(0, 0, rows)?;
-        product(pass, scale, [&dy.narrow(*first_row, rows)?, &x], Some(unscaled(gradient)), gradient)
+    pass.add_to_gradient(weight, dy.count(), |rows, plus, gradient| {
+        product(pass, scale, [&dy.narrow(rows.start, rows.len())?, &x], plus, gradient)
     })
 }

@@ -32,7 +32,7 @@ pub(crate) trait Method {
     fn prepare(&self, shards: Vec<ShardBuffers>, config: &OptimizerConfig, compute: &Compute) -> Result<Update>;
 }
 
-/// Clips the shards' gradients, applies them, and leaves them at zero. If the norm of the model's gradient is not
+/// Clips the shards' gradients, applies them, and leaves them at zero, but for overwritten ones. If the norm of the model's gradient is not
 /// finite, it changes neither weights nor state. It never waits for the device.
 pub(crate) type Update = Box<dyn Fn(&Step) -> Result<()>>;
 

@@ -36,6 +36,7 @@ fn stack(shard: &ShardBuffers) -> Result<Stack> {
         momentum: stacked(&shard.state[0])?,
         rounded_weights: shard.rounded_weights.as_ref().map(stacked).transpose()?,
         rate_factor: shard.segments[0].rate_factor,
+        is_overwritten: shard.segments[0].is_overwritten,
     })
 }
 

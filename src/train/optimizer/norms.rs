@@ -13,7 +13,7 @@ pub(super) struct Norms {
     /// The parameters of which this rank holds any part.
     held: Measured,
     /// Those whose norm no product gives.
-    not_overwritten: Measured,
+    unknown: Measured,
 }
 
 /// Some of the trained parameters.
@@ -63,17 +63,14 @@ impl Measured {
 impl Norms {
     pub fn new(trained: &[TrainedParameter], model: &Model) -> Result<Self> {
         let is_held = |own: &TrainedParameter| !own.range.is_empty();
-        let is_measured = |own: &TrainedParameter| is_held(own) && !OverwrittenGradients::covers(own.parameter);
-        Ok(Self {
-            held: Measured::new(trained, model, is_held)?,
-            not_overwritten: Measured::new(trained, model, is_measured)?,
-        })
+        let is_measured = |own: &TrainedParameter| is_held(own) && !OverwrittenGradients::measures(own.parameter);
+        Ok(Self { held: Measured::new(trained, model, is_held)?, unknown: Measured::new(trained, model, is_measured)? })
     }
 
     /// All ranks get the same `squares`. `known` are those of the [`OverwrittenGradients`].
     pub fn measure(&self, model: &Model, group: &Group, known: Option<&Tensor>, squares: &Tensor) -> Result<()> {
         if known.is_some() {
-            return self.not_overwritten.fill(model, known, squares);
+            return self.unknown.fill(model, known, squares);
         }
         if !model.parameters().is_sharded() {
             return self.held.sum_squares(model, squares);

@@ -88,6 +88,7 @@ fn take_step(optimizer: &Optimizer, gradient: Gradient, step: u64) {
     }
     let compute = optimizer.model.compute();
     optimizer.update(step, LR, &backend::empty(&[infos.len()], compute.wide(), &compute.device).unwrap()).unwrap();
+    parameters.overwritten.settle().unwrap();
     assert_eq!(norm(&backend::download(&parameters.flat.gradients).unwrap()), 0.0, "a gradient was left behind");
 }
 

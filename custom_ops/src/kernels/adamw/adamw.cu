@@ -1,4 +1,5 @@
 // Gradient norms and AdamW. A block takes a *tile*: a stretch of one parameter in the flat buffers.
+#include "../clip.cuh"
 #include "packs.cuh"
 
 struct Tile {
@@ -56,14 +57,14 @@ template <int COUNT>
 __device__ void update(const Update& a, const Tile& tile, float norm, int64_t first, int64_t end) {
     using Floats = Vector<float, COUNT>;
     auto at = [](float* buffer, int64_t i) -> Floats& { return *reinterpret_cast<Floats*>(buffer + i); };
-    float clip_factor = a.clip > 0 ? fminf(1.0f, a.clip / (norm + a.clip_eps)) : 1.0f;
+    float clipping = clip_factor(norm, a.clip, a.clip_eps);
     float lr = a.lr * tile.rate_factor, decay = tile.decays ? lr * a.weight_decay : 0.0f;
     for (int64_t i = first + threadIdx.x * COUNT; i < end; i += BLOCK * COUNT) {
         Floats w = at(a.weights, i), g = at(a.gradients, i), m = at(a.first_moments, i), v = at(a.second_moments, i);
         Vector<bf16, COUNT> rounded;
 #pragma unroll
         for (int n = 0; n < COUNT; ++n) {
-            float gradient = clip_factor * g.at[n];
+            float gradient = clipping * g.at[n];
             m.at[n] = a.betas[0] * m.at[n] + a.rests[0] * gradient;
             v.at[n] = a.betas[1] * v.at[n] + a.rests[1] * gradient * gradient;
             float size = sqrtf(v.at[n] * a.inverse_corrections[1]) + a.eps;

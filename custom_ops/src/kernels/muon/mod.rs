@@ -45,6 +45,8 @@ pub struct Stack {
     pub rounded_weights: Option<Tensor>,
     /// Multiplies the learning rate.
     pub rate_factor: f64,
+    /// Its gradient will be overwritten, so an update need not zero it.
+    pub is_overwritten: bool,
 }
 
 impl Stack {
@@ -72,7 +74,7 @@ impl Stack {
     }
 }
 
-/// One step of Muon, after PyTorch's `clip_grad_norm_`. The gradients are left at zero.
+/// One step of Muon, after PyTorch's `clip_grad_norm_`. The gradients are left at zero, but for overwritten ones.
 ///
 /// If the gradient norm is not finite, weights and momentum stay as they are.
 pub struct Muon<'a> {

@@ -1,4 +1,4 @@
-// A checksum of a bf16 matrix's bits, a block for each row. Integer sums do not depend on their order.
+// A checksum of a matrix's bits, as words of 16, a block for each row. Integer sums do not depend on their order.
 #include "common.cuh"
 
 struct Checksum {

@@ -23,8 +23,6 @@ const MAX_PLANS: usize = 4096;
 const MAX_TUNINGS: usize = 48;
 /// Those batches give the head's products a new shape at nearly every step, for a single use.
 const USES_BEFORE_TUNING: usize = 2;
-/// Short batches come in a dozen lengths, and a race for each would take as long as a hundred steps.
-const FEWEST_TUNED_ROWS: usize = 2048;
 
 struct Blas {
     library: Library,
@@ -59,7 +57,7 @@ impl Product {
         };
         // SAFETY: the plan was made for this product's layouts, and the caller vouches for the buffers.
         let queue = |plan: &Plan, algorithm: &_| unsafe { plan.queue(self, algorithm, library, gpu) };
-        let is_tunable = self.m >= FEWEST_TUNED_ROWS && tuning::is_worthwhile(self);
+        let is_tunable = tuning::is_worthwhile(self);
         plan.tunable_uses += usize::from(is_tunable);
         if is_tunable && plan.tunable_uses == USES_BEFORE_TUNING && *tunings < MAX_TUNINGS {
             *tunings += 1;

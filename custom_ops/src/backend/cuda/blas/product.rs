@@ -40,9 +40,9 @@ pub(crate) struct Fp8Operands {
     pub fast_accumulation: bool,
 }
 
-/// All that the choice of algorithm depends on: sizes, types, each matrix's (stride, transposition, alignment), and
-/// the kind of FP8.
-pub(super) type Key = ([usize; 3], [DType; 2], [(usize, bool, u32); 4], Option<([bool; 2], bool)>);
+/// All that the choice of algorithm depends on: sizes, types, each matrix's (stride, transposition, alignment), the
+/// kind of FP8, and whether it adds to its output: a race says nothing about the bits of such a product.
+pub(super) type Key = ([usize; 3], [DType; 2], [(usize, bool, u32); 4], Option<([bool; 2], bool)>, bool);
 
 impl Product {
     /// cuBLASLt is column-major, so it computes the transpose: b comes first.
@@ -50,10 +50,14 @@ impl Product {
         [self.b, self.a, self.plus, self.out]
     }
 
+    pub(super) fn adds_to_output(&self) -> bool {
+        self.beta != 0.0 && self.plus.data == self.out.data
+    }
+
     pub(super) fn key(&self) -> Key {
         let alignment = |data: Pointer| 1 << data.0.trailing_zeros().min(4);
         let matrices = self.matrices().map(|matrix| (matrix.stride, matrix.transposed, alignment(matrix.data)));
         let fp8 = self.fp8.map(|fp8| (fp8.is_e5m2, fp8.fast_accumulation));
-        ([self.m, self.n, self.k], [self.operand_type, self.out_type], matrices, fp8)
+        ([self.m, self.n, self.k], [self.operand_type, self.out_type], matrices, fp8, self.adds_to_output())
     }
 }

@@ -14,15 +14,19 @@ use crate::backend::zeros;
 
 /// Smaller products gain less than a race costs.
 const MIN_MULTIPLICATIONS: usize = 1 << 34;
+/// Short batches come in a dozen lengths, and a race for each would take as long as a hundred steps.
+const FEWEST_TOKENS: usize = 2048;
 /// The algorithms take turns, since a card under load changes its clock.
 const ROUNDS: usize = 4;
 const RUNS_A_ROUND: usize = 2;
 
 /// A product that adds into its own output cannot be run again.
 pub(super) fn is_worthwhile(product: &Product) -> bool {
-    let repeatable = product.beta == 0.0 || product.plus.data != product.out.data;
-    repeatable
-        && product.out_type == DType::BF16
+    // A wide result is a weight's gradient, which sums over the tokens.
+    let tokens = if product.out_type == DType::BF16 { product.m } else { product.k };
+    !product.adds_to_output()
+        && product.operand_type != DType::F32
+        && tokens >= FEWEST_TOKENS
         && (product.m * product.n).saturating_mul(product.k) >= MIN_MULTIPLICATIONS
 }
 
@@ -35,12 +39,13 @@ struct Checksum {
 
 /// Of the output's bits; zero if they all are.
 fn checksum(product: &Product, device: &Device) -> Result<Vec<u32>> {
-    let (sum, matrix) =
-        (zeros(&[2], DType::U32, device)?, Rows { data: product.out.data, stride: product.out.stride as i64 });
-    let arguments = Checksum { matrix, sum: Pointer::to(&sum)?, columns: product.n as i32 };
+    let sum = zeros(&[2], DType::U32, device)?;
+    let words = product.out_type.size_in_bytes() / 2;
+    let matrix = Rows { data: product.out.data, stride: (words * product.out.stride) as i64 };
+    let arguments = Checksum { matrix, sum: Pointer::to(&sum)?, columns: (words * product.n) as i32 };
     let launch =
         Launch { module: "checksum", kernel: "checksum", grid: [product.m, 1, 1], threads: 256, shared_bytes: 0 };
-    // SAFETY: the output has m rows of n bf16 values, and the sum is 8 bytes.
+    // SAFETY: the output has m rows of n values, and the sum is 8 bytes.
     unsafe { Gpu::of(device)?.launch(launch, &arguments) }?;
     sum.to_vec1()
 }

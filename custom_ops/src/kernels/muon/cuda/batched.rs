@@ -2,9 +2,31 @@
 
 use candle_core::{DType, Device, Result, Tensor};
 
-use crate::kernels::muon::newton_schulz::{Polynomial, Products};
+use crate::backend::assign;
+use crate::kernels::muon::newton_schulz::{self, Polynomial, Products};
 
-pub(super) struct Cublas;
+/// A call takes about so many elements, which fill a card, and at most so many matrices.
+const CALL_ELEMENTS: usize = 1 << 22;
+const CALL_MATRICES: usize = 64;
+
+struct Cublas {
+    identity: Tensor,
+}
+
+/// cuBLAS picks its kernel, and so its rounding, by the size of the batch. Every call for one shape therefore has the same
+/// size, filled up with zeros, and a matrix gets the same bits whichever others are updated with it.
+pub(super) fn orthogonalise(x: Tensor) -> Result<Tensor> {
+    let (matrices, short, long) = x.dims3()?;
+    let size = (CALL_ELEMENTS / (short * long)).clamp(1, CALL_MATRICES);
+    let products = Cublas { identity: identity(short, x.device())? };
+    for first in (0..matrices).step_by(size) {
+        let count = size.min(matrices - first);
+        let own = x.narrow(0, first, count)?;
+        let result = newton_schulz::orthogonalise(&products, own.pad_with_zeros(0, 0, size - count)?)?;
+        assign(&own, &result.narrow(0, 0, count)?)?;
+    }
+    Ok(x)
+}
 
 impl Products for Cublas {
     fn symmetric(&self, left: &Tensor, right: &Tensor, polynomial: Polynomial) -> Result<Tensor> {
@@ -12,7 +34,7 @@ impl Products for Cublas {
         let product = left.matmul(&right.t()?)?.to_dtype(DType::F32)?;
         let mut sum = ((&product + product.t()?)? * (0.5 * polynomial.product))?;
         if polynomial != Polynomial::PLAIN {
-            let diagonal = (identity(sum.dim(1)?, sum.device())? * polynomial.diagonal)?;
+            let diagonal = (&self.identity * polynomial.diagonal)?;
             sum = (sum + left.to_dtype(DType::F32)? * polynomial.left_factor)?.broadcast_add(&diagonal)?;
         }
         sum.to_dtype(left.dtype())

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::backend::cuda::Pointer;
+use crate::backend::cuda::{Gpu, Pointer};
 use crate::backend::empty;
 use crate::kernels::gemm::cuda::hopper::{Factor, Operands, launch};
 use crate::kernels::muon::newton_schulz::{Polynomial, Products};
@@ -18,7 +18,19 @@ struct Arguments {
     factors: [f32; 3],
 }
 
+/// As in `muon_sm90.cu`: the side of what a cluster of two blocks takes at a time.
+const SQUARE: usize = 256;
+
 pub(super) struct Hopper;
+
+/// How many of `stacks` to take at a time, at `most`, so that the symmetric products leave the fewest clusters idle.
+pub(super) fn batch_size(gpu: &Gpu, [height, side]: [usize; 2], stacks: usize, most: usize) -> usize {
+    let across = side.div_ceil(SQUARE);
+    let squares = height * across * (across + 1) / 2;
+    // In half rounds, of which a launch costs one.
+    let time = |batch: usize| 2 * (batch * squares).div_ceil(gpu.multiprocessors / 2) + usize::from(batch > 0);
+    (1..=most).min_by_key(|size| stacks / size * time(*size) + time(stacks % size)).unwrap_or(1)
+}
 
 fn product(kernel: &str, left: &Tensor, right: &Tensor, columns: usize, polynomial: Polynomial) -> Result<Tensor> {
     let (matrices, rows, inners) = left.dims3()?;

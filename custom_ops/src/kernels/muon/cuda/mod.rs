@@ -23,6 +23,7 @@ struct StackArguments {
     columns: i32,
     /// kept, rate
     factors: [f32; 2],
+    is_overwritten: i32,
 }
 
 #[repr(C)]
@@ -39,6 +40,7 @@ struct Arguments {
 }
 
 pub(super) fn run(op: &Muon) -> Result<()> {
+    let gpu = Gpu::of(op.squares.device())?;
     let mut by_shape = BTreeMap::<_, Vec<_>>::new();
     for stack in op.stacks {
         let [height, short, long] = stack.sides();
@@ -46,8 +48,7 @@ pub(super) fn run(op: &Muon) -> Result<()> {
     }
     for (shape, stacks) in by_shape {
         let most = stacks_in_a_batch(shape.iter().product::<usize>() * TILE * TILE);
-        // Even batches, so that the last one fills the card too.
-        let size = stacks.len().div_ceil(stacks.len().div_ceil(most));
+        let size = hopper::batch_size(gpu, [shape[0], shape[1] * TILE], stacks.len(), most);
         stacks.chunks(size).try_for_each(|batch| update(op, batch, shape))?;
     }
     Ok(())
@@ -64,7 +65,13 @@ fn arguments(op: &Muon, batch: &[&Stack], shape: [usize; 3], x: &Tensor, tile_sq
             Pointer::to(&stack.rounded_weights)?,
         ];
         let factors = op.factors(stack).map(|factor| factor as f32);
-        *place = StackArguments { buffers, rows: rows as i32, columns: columns as i32, factors };
+        *place = StackArguments {
+            buffers,
+            rows: rows as i32,
+            columns: columns as i32,
+            factors,
+            is_overwritten: stack.is_overwritten.into(),
+        };
     }
     Ok(Arguments {
         stacks,
@@ -96,7 +103,7 @@ fn update(op: &Muon, batch: &[&Stack], shape: [usize; 3]) -> Result<()> {
     launch("normalise", bands, &arguments)?;
     let x = match gpu.hopper && op.round_products {
         true => orthogonalise(&hopper::Hopper, x)?,
-        false => orthogonalise(&batched::Cublas, x)?,
+        false => batched::orthogonalise(x)?,
     };
     arguments.x = Pointer::to(&x)?;
     launch("descend", bands * long_tiles, &arguments)

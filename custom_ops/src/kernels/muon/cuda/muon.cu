@@ -2,6 +2,7 @@
 // [matrices, short side, long side], with both sides padded by zeros to whole tiles. A tall matrix is transposed.
 #include <cuda_fp16.h>
 
+#include "../../clip.cuh"
 #include "packs.cuh"
 
 constexpr int TILE = 64;
@@ -14,6 +15,7 @@ struct Stack {
     bf16* rounded_weights;  // may be null
     int rows, columns;
     float kept, rate;
+    int is_overwritten;
 };
 
 struct Batch {
@@ -89,14 +91,14 @@ __device__ void advance(const Batch& a) {
         moments[turn] = tile.has(turn) ? momentum[tile.in_parameter(turn)] : 0.0f;
     }
     float norm = root_of_sum(a.squares, a.segments), squares = 0;
-    float share = (1 - a.momentum) * (a.clip > 0 ? fminf(1.0f, a.clip / (norm + a.clip_eps)) : 1.0f);
+    float share = (1 - a.momentum) * clip_factor(norm, a.clip, a.clip_eps);
 #pragma unroll
     for (int turn = 0; turn < TURNS; ++turn) {
         float moment = a.momentum * moments[turn] + share * steps[turn];
         steps[turn] = isfinite(norm) ? a.momentum * moment + share * steps[turn] : 0.0f;
         squares += steps[turn] * steps[turn];
         if (!tile.has(turn)) continue;
-        gradients[tile.in_parameter(turn)] = 0;
+        if (!tile.stack.is_overwritten) gradients[tile.in_parameter(turn)] = 0;
         if (isfinite(norm)) momentum[tile.in_parameter(turn)] = moment;
     }
     tile.reorder(steps);
