@@ -26,27 +26,25 @@ fn own_products(run: impl FnOnce() -> Result<()>) -> Result<usize> {
     result.map(|()| kernels.iter().filter(|kernel| kernel.name.starts_with("product")).count())
 }
 
-/// Gives `[projected, activated, d_projected, activated again]`, and how many of the two passes were one kernel.
-fn dense(kernels: Kernels, [tokens, hidden, width]: [usize; 3], card: &Device) -> Result<([Tensor; 4], usize)> {
-    dense_into(kernels, &unwritten(tokens, 6 * hidden, card)?, [hidden, width])
+/// Gives `[activated, d_projected]`, and how many of the two passes were one kernel.
+fn dense(kernels: Kernels, [tokens, hidden, width]: [usize; 3], card: &Device) -> Result<([Tensor; 2], usize)> {
+    dense_into(kernels, &unwritten(tokens, 3 * hidden, card)?, [hidden, width])
 }
 
 /// The results lie side by side in `room`.
-fn dense_into(kernels: Kernels, room: &Tensor, [hidden, width]: [usize; 2]) -> Result<([Tensor; 4], usize)> {
+fn dense_into(kernels: Kernels, room: &Tensor, [hidden, width]: [usize; 2]) -> Result<([Tensor; 2], usize)> {
     let card = room.device();
     let x = &integers(&[room.dim(0)?, width], card)?;
     let gate_up = &integers(&[2 * hidden, width], card)?.t()?;
     let down = &integers(&[width, hidden], card)?;
-    let [a, b, c, d] =
-        [(0, 2), (2, 1), (3, 2), (5, 1)].map(|(first, parts)| room.narrow(1, first * hidden, parts * hidden));
-    let results = [a?, b?, c?, d?];
-    let [projected, activated, d_projected, again] = &results;
+    let activated = room.narrow(1, 0, hidden)?;
+    let d_projected = room.narrow(1, hidden, 2 * hidden)?;
     let product = |b| Gemm { a: x, b, alpha: 1.0 / 32.0, plus: None, round_operands: false };
     let fused = own_products(|| {
-        mlp::swiglu(kernels, &product(gate_up), projected, activated)?;
-        mlp::swiglu_backward(kernels, &product(down), projected, d_projected, again)
+        let kept = mlp::swiglu(kernels, &product(gate_up), &activated)?;
+        mlp::swiglu_backward(kernels, &product(down), &kept, &d_projected).map(drop)
     })?;
-    Ok((results, fused))
+    Ok(([activated, d_projected], fused))
 }
 
 #[test]
@@ -55,12 +53,15 @@ fn swiglu_is_in_the_epilogue_where_tiles_fill_the_card() -> Result<()> {
     let card = backend::open_cuda(0)?;
     let large = [[520, 328, 24], [1030, 712, 136], [4500, 776, 8], [4003, 1528, 1032]];
     let small = [[16, 2816, 1024], [4096, 1001, 64]];
-    for shape in large.into_iter().chain(small) {
+    let forward_only = [512, 3584, 1024];
+    let counts = large.map(|shape| (shape, 2)).into_iter().chain(small.map(|shape| (shape, 0)));
+    for (shape, count) in counts.chain([(forward_only, 1)]) {
         let (actual, fused) = dense(Fused, shape, &card)?;
         let (expected, _) = dense(Candle, shape, &card)?;
-        assert_eq!(fused, if large.contains(&shape) { 2 } else { 0 }, "{shape:?}");
+        assert_eq!(fused, count, "{shape:?}");
         let errors = Vec::from_iter(actual.iter().zip(&expected).map(|(ours, plain)| relative_error(ours, plain)));
-        assert!(errors[0] == 0.0 && errors.iter().all(|&error| error < 1e-3), "{shape:?}: {errors:?}");
+        // The gate's gradient comes from the rounded `activated`, and so may differ by one rounding.
+        assert!(errors[0] < 1e-3 && errors[1] < 2f64.powi(-8), "{shape:?}: {errors:?}");
     }
     Ok(())
 }

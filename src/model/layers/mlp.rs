@@ -7,14 +7,14 @@
 
 use candle_core::{Result, Tensor};
 use hybrid_ops::kernels::activation::{Activation, ActivationGradients, Function};
-use hybrid_ops::kernels::mlp::{swiglu, swiglu_backward};
+use hybrid_ops::kernels::mlp::{Kept, swiglu, swiglu_backward};
 
 use super::mlp_fp8::Fp8Mlp;
 use super::sublayer::{Cost, DecodingState, NamedTensors, SlotChange, Sublayer, Tape, named};
 use crate::model::compute::Compute;
 use crate::model::declaration::Scope;
 use crate::model::pass::Pass;
-use crate::model::projection::{Epilogue, Forms, Operand, PendingBackward, Projection, Saved};
+use crate::model::projection::{Epilogue, Forms, Operand, PendingBackward, Product, Projection, Saved};
 
 pub(super) struct Mlp {
     function: Function,
@@ -26,7 +26,7 @@ pub(super) struct Mlp {
 
 struct MlpTape<'a> {
     mlp: &'a Mlp,
-    projected: Tensor,
+    kept: Kept,
     /// If the first product wrote it, until the output is computed.
     activated: Option<Operand>,
     up: Saved,
@@ -66,6 +66,22 @@ impl Mlp {
         Activation { function: self.function, x: &x, value: value.as_ref() }.forward(pass.kernels(), &out.values)?;
         Ok(out)
     }
+
+    /// Writes `d_projected`, and gives the activation again.
+    fn activation_backward(
+        &self,
+        pass: &Pass,
+        projected: &Tensor,
+        d_activated: &Tensor,
+        d_projected: &Tensor,
+    ) -> Result<Tensor> {
+        let (x, value) = self.split(projected)?;
+        let (dx, d_value) = self.split(d_projected)?;
+        let activated = pass.activation(self.hidden)?;
+        let grads = ActivationGradients { x: &dx, value: d_value.as_ref() };
+        let op = Activation { function: self.function, x: &x, value: value.as_ref() };
+        op.backward(pass.kernels(), d_activated, &grads, Some(&activated)).map(|()| activated)
+    }
 }
 
 impl Sublayer for Mlp {
@@ -73,16 +89,16 @@ impl Sublayer for Mlp {
         if let Some(mlp) = Fp8Mlp::of(pass, self.function, self.hidden, [&self.up, &self.down]) {
             return mlp.forward_to_tape(pass, x);
         }
-        if !self.has_epilogues(pass) {
+        let (kept, activated, up) = if self.has_epilogues(pass) {
+            let activated = Operand::empty(pass, self.hidden)?;
+            let run = |product: Product| swiglu(pass.kernels(), product.in_compute_type()?, &activated.values);
+            let (kept, up) = self.up.forward_with(pass, x, run)?;
+            (kept, Some(activated), up)
+        } else {
             let (projected, up) = self.up.forward_padded(pass, x)?;
-            return Ok(Box::new(MlpTape { mlp: self, projected, activated: None, up, down: Saved::default() }));
-        }
-        let projected = pass.activation(2 * self.hidden)?;
-        let activated = Operand::empty(pass, self.hidden)?;
-        let ((), up) = self.up.forward_with(pass, x, |product| {
-            swiglu(pass.kernels(), product.in_compute_type()?, &projected, &activated.values)
-        })?;
-        Ok(Box::new(MlpTape { mlp: self, projected, activated: Some(activated), up, down: Saved::default() }))
+            (Kept::Projection(projected), None, up)
+        };
+        Ok(Box::new(MlpTape { mlp: self, kept, activated, up, down: Saved::default() }))
     }
 
     fn input_forms(&self, pass: &Pass) -> Forms {
@@ -119,34 +135,32 @@ impl DecodingState for &Mlp {
 
 impl<'a> Tape<'a> for MlpTape<'a> {
     fn output(&mut self, pass: &Pass, epilogue: Epilogue) -> Result<Tensor> {
-        let activated = self.activated.take().map_or_else(|| self.mlp.activate(pass, &self.projected), Ok)?;
+        let activated = match (self.activated.take(), &self.kept) {
+            (Some(activated), _) => activated,
+            (None, Kept::Projection(projected)) => self.mlp.activate(pass, projected)?,
+            (None, Kept::Gate { activated, .. }) => activated.clone().into(),
+        };
         let (y, saved) = self.mlp.down.forward(pass, activated, epilogue)?;
         self.down = saved;
         Ok(y)
     }
 
     fn backward(self: Box<Self>, pass: &Pass, scale: f64, dy: Operand) -> Result<PendingBackward<'a>> {
-        let Self { mlp, projected, activated, up, down } = *self;
+        let Self { mlp, kept, activated, up, down } = *self;
         drop(activated);
-        let d_projected = pass.activation_like(&projected)?;
-        let activated = pass.activation(mlp.hidden)?;
-        let down = mlp.down.backward_with(pass, down, scale, dy, None, |product, _| {
-            if mlp.has_epilogues(pass) {
-                return swiglu_backward(
-                    pass.kernels(),
-                    product.in_compute_type()?,
-                    &projected,
-                    &d_projected,
-                    &activated,
-                );
+        let d_projected = match &kept {
+            Kept::Projection(projected) => pass.activation_like(projected)?,
+            Kept::Gate { .. } => pass.activation(2 * mlp.hidden)?,
+        };
+        let down = mlp.down.backward_with(pass, down, scale, dy, None, |product, _| match &kept {
+            Kept::Projection(projected) if !mlp.has_epilogues(pass) => {
+                mlp.activation_backward(pass, projected, &product.stored(pass, mlp.hidden, None)?, &d_projected)
             }
-            let (x, value) = mlp.split(&projected)?;
-            let (dx, d_value) = mlp.split(&d_projected)?;
-            let grads = ActivationGradients { x: &dx, value: d_value.as_ref() };
-            let op = Activation { function: mlp.function, x: &x, value: value.as_ref() };
-            op.backward(pass.kernels(), &product.stored(pass, mlp.hidden, None)?, &grads, Some(&activated))
+            _ => swiglu_backward(pass.kernels(), product.in_compute_type()?, &kept, &d_projected),
         })?;
+        let activated = down.d_input;
         (down.add_weight_gradients)(pass, &activated.into())?;
+        drop(kept);
         mlp.up.backward(pass, up, 1.0, d_projected.into(), None)
     }
 }

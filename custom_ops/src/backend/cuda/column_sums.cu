@@ -1,5 +1,6 @@
 // Column sums in a fixed order: how a parameter's gradient is gathered without float atomics.
 #include "common.cuh"
+#include "early.cuh"
 
 struct ColumnSums {
     const float* values;  // [rows, columns]
@@ -12,6 +13,7 @@ extern "C" __global__ void __launch_bounds__(WARP * WARP) column_sums(ColumnSums
     int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, first_column = blockIdx.x * WARP;
     int first = blockIdx.y * a.rows_per_block, end = first + min(a.rows_per_block, a.rows - first);
     float sum = 0;
+    await_earlier_kernels();
     if (first_column + lane < a.columns) {
 #pragma unroll 8
         for (int row = first + warp; row < end; row += WARP) sum += a.values[int64_t(row) * a.columns + first_column + lane];
@@ -24,3 +26,4 @@ extern "C" __global__ void __launch_bounds__(WARP * WARP) column_sums(ColumnSums
         *target = a.accumulate ? *target + sum : sum;
     }
 }
+STARTS_EARLY(column_sums)

@@ -43,17 +43,26 @@ impl Gemm<'_> {
         self.check_with(out, self.a.dtype())
     }
 
+    /// For a result of `columns` that is never stored whole, with the rows and the type of `like`.
+    pub(super) fn check_unstored(&self, like: &Tensor, columns: usize) -> Result<()> {
+        self.check_result(like, columns, self.a.dtype())
+    }
+
     fn check_with(&self, out: &Tensor, b_type: DType) -> Result<()> {
+        self.check_result(out, out.dims().last().copied().unwrap_or(0), b_type)
+    }
+
+    fn check_result(&self, out: &Tensor, columns: usize, b_type: DType) -> Result<()> {
         let check = Check::new("gemm", "out", out)?;
         let (inner, dtype) = (self.a.dims2()?.1, self.a.dtype());
         check.that(out.dtype() == dtype || out.dtype() == wide(dtype), "out must be of the operands' type or wide")?;
         check.that(inner > 0 && check.tokens > 0, "a product must not be empty")?;
-        let operands = [("a", self.a, [check.tokens, inner], dtype), ("b", self.b, [inner, check.columns], b_type)];
+        let operands = [("a", self.a, [check.tokens, inner], dtype), ("b", self.b, [inner, columns], b_type)];
         for (name, operand, dims, dtype) in operands {
             check.matches(name, operand, &dims, dtype)?;
             let has_unit_stride = has_contiguous_rows(operand) || has_contiguous_rows(&operand.t()?);
             check.that(has_unit_stride, "an operand must have contiguous rows or columns")?;
         }
-        check.activation("plus", self.plus.map(|plus| plus.tensor), check.columns)
+        check.activation("plus", self.plus.map(|plus| plus.tensor), columns)
     }
 }

@@ -41,8 +41,10 @@ pub(super) fn product_swiglu_backward(
 ) -> Result<Option<Tensor>> {
     let (rows, hidden) = activated.dims2()?;
     let d_weights = empty(&[rows, weight_gradient_parts(hidden)], DType::F32, activated.device())?;
-    let weights = Some((&op.routing.row_weights, &d_weights));
-    Ok(multiply(op, Epilogue::SwigluGradient { weights, projected, d_projected, activated })?.then_some(d_weights))
+    let weights = &op.routing.row_weights;
+    let epilogue =
+        Epilogue::WeightedSwigluGradient { weights, d_weights: &d_weights, projected, d_projected, activated };
+    Ok(multiply(op, epilogue)?.then_some(d_weights))
 }
 
 fn gradient_product<'a>(op: &GroupedGradient<'a>) -> GradientProduct<'a> {

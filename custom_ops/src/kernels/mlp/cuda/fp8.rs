@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result};
 
-use super::pays;
+use super::{BACKWARD_WORTH, FORWARD_WORTH, gain};
 use crate::backend::cuda::{Gpu, Pointer, Rows};
 use crate::kernels::Kernels;
 use crate::kernels::activation::{Function, MergedActivation};
@@ -77,7 +77,8 @@ pub(in crate::kernels::mlp) fn run(
         return Ok(false);
     }
     let gpu = Gpu::of(device)?;
-    if !gpu.hopper || !pays(gpu, [rows, b.count(), inners], is_backward) {
+    let worth = if is_backward { BACKWARD_WORTH } else { FORWARD_WORTH };
+    if !gpu.hopper || gain(gpu, [rows, b.count(), inners], worth) <= 0.0 {
         return Ok(false);
     }
     let kernel = if is_backward { "product_fp8_swiglu_gradient" } else { "product_fp8_swiglu" };

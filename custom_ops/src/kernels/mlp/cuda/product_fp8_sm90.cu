@@ -253,6 +253,7 @@ struct SwigluGradientFp8 : RoundingSlabs<1, 4, E5M2> {
 };
 
 template <typename F, typename Epilogue> __device__ __forceinline__ void scaled_product(const Arguments& arguments) {
+    await_earlier_kernels_alone();
     if (threadIdx.x == 0) {
         const Scaler merged(arguments.merged.record, Epilogue::MERGED_FORMAT, arguments.phase);
         const Scaler activated(arguments.activated.record, E4M3, arguments.phase);
@@ -272,7 +273,8 @@ template <typename F, typename Epilogue> __device__ __forceinline__ void scaled_
     extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(PRODUCT_THREADS, 1) \
         name(const __grid_constant__ Arguments arguments) {                                    \
         scaled_product<__VA_ARGS__>(arguments);                                                \
-    }
+    }                                                                                          \
+    STARTS_EARLY(name)
 
 FP8_KERNEL(product_fp8_swiglu, Form<__nv_fp8_e4m3, false, false, false, 2>, SwigluFp8)
 FP8_KERNEL(product_fp8_swiglu_gradient, Form<__nv_fp8_e5m2, false, false, false, 2, SwigluGradientFp8::RING>, SwigluGradientFp8)

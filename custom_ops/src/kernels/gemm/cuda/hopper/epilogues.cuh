@@ -1,9 +1,13 @@
 // The epilogues that write bf16. With P the result, rounded to bf16, and w a row's weight (1 without `row_weights`):
 //
-//   Store            out = P
-//   Swiglu           [gate, up] = P;  activated = w SiLU(gate) up
-//   SwigluGradient   d_gate = w P up SiLU'(gate);  d_up = w P SiLU(gate);  activated as above;
-//                    d_weight = the row's sum of P SiLU(gate) up
+//   Store                    out = P
+//   Swiglu                   [gate, up] = P;  activated = w SiLU(gate) up
+//   WeightedSwigluGradient   d_gate = w P up SiLU'(gate);  d_up = w P SiLU(gate);  activated as above;
+//                            d_weight = the row's sum of P SiLU(gate) up
+//   SwigluGradient           d_gate = P activated (1 / gate + 1 - sigmoid(gate));  d_up = P SiLU(gate)
+//
+// The last reads `activated` in place of `up`, so that neither pass writes a third matrix. Rounding is relative, so the
+// quotient loses nothing, as long as no gate is zero.
 //
 // SwiGLU: Shazeer, arXiv:2002.05202. Taking the weight's gradient from P: Guo et al., "SonicMoE", arXiv:2512.14080.
 #pragma once
@@ -12,15 +16,20 @@
 
 // `arguments.outputs`.
 struct Outputs {
-    // `Swiglu` may go without; for its gradient this is [d_gate, d_up].
+    // `Swiglu` may go without; for its gradients this is [d_gate, d_up].
     Rows<bf16> out;
     Rows<bf16> activated;
-    // [gate, up], which only the gradient reads.
-    Rows<const bf16> projected;
+    // What a gradient reads: the gate, and `up` or `activated`.
+    Rows<const bf16> gate, partner;
     const float* row_weights;
     // [rows, tiles across]: each tile's part of the sum. Present with `row_weights`.
     Rows<float> d_weights;
+    // Whether `Swiglu` writes `up` beside the gate.
+    int keeps_up;
 };
+
+// Added to a gate that will be divided by. It is no bf16, so no sum is zero, and it changes no gate of over 1e-10.
+constexpr float GATE_NUDGE = 1e-18f;
 
 // In two rounds, so that the waits for the special functions overlap. Left alone, ptxas takes one value at a time.
 template <int N> __device__ __forceinline__ void sigmoids(float (&out)[N], const float (&x)[N]) {
@@ -86,9 +95,9 @@ struct Swiglu : Slabs<2, 2> {
         for (int pass = 0; pass < 2; pass++) {
             const Spot spot = first.of(slab_of(unit), pass);
             gates[pass].store(spot.in(outputs.out), spot.inside() && outputs.out);
-            ups[pass].store(spot.in(outputs.out, arguments.shape.columns), spot.inside() && outputs.out);
+            ups[pass].store(spot.in(outputs.out, arguments.shape.columns), spot.inside() && outputs.keeps_up);
             float gate[8], out[8];
-            FOR_PACK(i) gate[i] = gates[pass][i];
+            FOR_PACK(i) gate[i] = gates[pass][i] + (outputs.keeps_up ? 0.0f : GATE_NUDGE);
             sigmoids(out, gate);
             FOR_PACK(i) out[i] = gate[i] * out[i] * ups[pass][i] * weight[pass];
             Pack(out).store(spot.in(outputs.activated), spot.inside());
@@ -96,50 +105,85 @@ struct Swiglu : Slabs<2, 2> {
     }
 };
 
-// A piece is one pass over a slab. Its gate and up are copied to the rest of the scratch memory three pieces ahead.
-template <bool WEIGHTED> struct SwigluGradient : Slabs<1> {
+// What the two gradients share. A piece is one pass over a slab. Its gate and their partner are copied to the rest of the
+// scratch memory three pieces ahead.
+struct KeptValues : Slabs<1> {
     static constexpr int PIECES = 2 * UNITS, AHEAD = 3;
 
-    RowWeights weights;
-    // For the lane's rows of the two passes: this piece's, and the next one's.
-    float dot = 0.0f, next_dot = 0.0f;
+    struct Packs {
+        Pack gates, partners, d_outs;
+    };
 
     using Slabs::Slabs;
 
     // A lane reads back only what it copied itself.
     __device__ __forceinline__ uint32_t inbox(uint32_t piece) const { return reads_at + (1 + piece % AHEAD) * SLAB_BYTES; }
 
-    template <typename Arguments> __device__ __forceinline__ void fetch(const Arguments& arguments, uint32_t piece, uint32_t target) {
-        const Rows<const bf16> projected = arguments.outputs.projected;
+    __device__ __forceinline__ void fetch(const Outputs& outputs, uint32_t piece, uint32_t target) const {
         if (piece < PIECES) {
             const Spot spot = first.of(piece / 2, piece % 2);
-            copy_or_zero(target, spot.in(projected), spot.inside());
-            copy_or_zero(target + 512, spot.in(projected, arguments.shape.columns), spot.inside());
+            copy_or_zero(target, spot.in(outputs.gate), spot.inside());
+            copy_or_zero(target + 512, spot.in(outputs.partner), spot.inside());
         }
         cp_async_commit();
     }
 
     template <typename Arguments> __device__ __forceinline__ void approach(const Arguments& arguments, const Tile& tile) {
         Slabs::approach(arguments, tile);
-        if (WEIGHTED) weights.load(arguments.outputs.row_weights, first);
 #pragma unroll
-        for (int piece = 0; piece < AHEAD; piece++) fetch(arguments, piece, inbox(piece));
+        for (int piece = 0; piece < AHEAD; piece++) fetch(arguments.outputs, piece, inbox(piece));
+    }
+
+    __device__ __forceinline__ Packs next(const Outputs& outputs, uint32_t piece) const {
+        cp_async_wait<AHEAD - 1>();
+        const Packs packs = {load_shared_16(inbox(piece)), load_shared_16(inbox(piece) + 512), read(piece / 2, piece % 2)};
+        if (piece % 2 == 1) refill(piece / 2);
+        fetch(outputs, piece + AHEAD, inbox(piece));
+        return packs;
+    }
+};
+
+struct SwigluGradient : KeptValues {
+    using KeptValues::KeptValues;
+
+    template <typename Arguments> __device__ __forceinline__ void piece(const Arguments& arguments, const Tile&, uint32_t piece) {
+        const auto [gates, activated, d_outs] = next(arguments.outputs, piece);
+        float gate[8], sigmoid[8], d_gate[8], d_up[8];
+        FOR_PACK(i) gate[i] = gates[i];
+        sigmoids(sigmoid, gate);
+        FOR_PACK(i) {
+            d_gate[i] = activated[i] * (fast_reciprocal(gate[i] + GATE_NUDGE) + 1.0f - sigmoid[i]) * d_outs[i];
+            d_up[i] = d_outs[i] * gate[i] * sigmoid[i];
+        }
+        const Spot spot = first.of(piece / 2, piece % 2);
+        Pack(d_gate).store(spot.in(arguments.outputs.out), spot.inside());
+        Pack(d_up).store(spot.in(arguments.outputs.out, arguments.shape.columns), spot.inside());
+    }
+};
+
+struct WeightedSwigluGradient : KeptValues {
+    RowWeights weights;
+    // For the lane's rows of the two passes: this piece's, and the next one's.
+    float dot = 0.0f, next_dot = 0.0f;
+
+    using KeptValues::KeptValues;
+
+    template <typename Arguments> __device__ __forceinline__ void approach(const Arguments& arguments, const Tile& tile) {
+        KeptValues::approach(arguments, tile);
+        weights.load(arguments.outputs.row_weights, first);
     }
 
     template <typename Arguments> __device__ __forceinline__ void piece(const Arguments& arguments, const Tile&, uint32_t piece) {
         const Outputs& outputs = arguments.outputs;
         const uint32_t slab = piece / 2, pass = piece % 2;
-        cp_async_wait<AHEAD - 1>();
-        const Pack gates = load_shared_16(inbox(piece)), ups = load_shared_16(inbox(piece) + 512), d_outs = read(slab, pass);
-        const float weight = WEIGHTED ? weights.of(slab, pass) : 1.0f;
-        if (pass == 1) refill(slab);
-        fetch(arguments, piece + AHEAD, inbox(piece));
+        const float weight = weights.of(slab, pass);
+        const auto [gates, ups, d_outs] = next(outputs, piece);
         float gate[8], sigmoid[8], d_gate[8], d_up[8], out[8];
         FOR_PACK(i) gate[i] = gates[i];
         sigmoids(sigmoid, gate);
         FOR_PACK(i) {
             const float silu = gate[i] * sigmoid[i], product = silu * ups[i], d_out = d_outs[i] * weight;
-            if (WEIGHTED) dot += d_outs[i] * product;
+            dot += d_outs[i] * product;
             d_gate[i] = d_out * ups[i] * fmaf(silu, 1.0f - sigmoid[i], sigmoid[i]);
             d_up[i] = d_out * silu;
             out[i] = product * weight;
@@ -148,15 +192,13 @@ template <bool WEIGHTED> struct SwigluGradient : Slabs<1> {
         Pack(d_gate).store(spot.in(outputs.out), spot.inside());
         Pack(d_up).store(spot.in(outputs.out, arguments.shape.columns), spot.inside());
         Pack(out).store(spot.in(outputs.activated), spot.inside());
-        if (WEIGHTED) {
-            if (slab % 4 == 3) {
-                const float sum = lane_sum(dot, 8);
-                if (spot.rows_left > 0 && threadIdx.x % 8 == 0) outputs.d_weights[spot.row][first.column / TILE_COLUMNS] = sum;
-                dot = 0.0f;
-            }
-            const float other = next_dot;
-            next_dot = dot;
-            dot = other;
+        if (slab % 4 == 3) {
+            const float sum = lane_sum(dot, 8);
+            if (spot.rows_left > 0 && threadIdx.x % 8 == 0) outputs.d_weights[spot.row][first.column / TILE_COLUMNS] = sum;
+            dot = 0.0f;
         }
+        const float other = next_dot;
+        next_dot = dot;
+        dot = other;
     }
 };

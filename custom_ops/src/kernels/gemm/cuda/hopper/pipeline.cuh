@@ -21,6 +21,7 @@
 // If it is `PAIRED`, a tile has 128 columns, and the second half of its sums is for the rows of B `pair_offset` further on.
 #pragma once
 
+#include "early.cuh"
 #include "tile.cuh"
 
 // A transposed operand is stored with the summed axis down its rows. A gathered A takes its stored rows by a list. The
@@ -233,6 +234,7 @@ __device__ __forceinline__ void product(const Arguments& arguments) {
         fence_mbarrier_init();
         fence_proxy_async();
     }
+    await_earlier_kernels_alone();
     Schedule::prepare(arguments);
     F::CLUSTER > 1 ? cluster_sync() : __syncthreads();
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
@@ -253,4 +255,5 @@ __device__ __forceinline__ void product(const Arguments& arguments) {
     extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(PRODUCT_THREADS, 1) \
         name(const __grid_constant__ Arguments arguments) {                                          \
         product<__VA_ARGS__>(arguments);                                                             \
-    }
+    }                                                                                                \
+    STARTS_EARLY(name)

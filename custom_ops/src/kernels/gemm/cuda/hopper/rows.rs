@@ -26,12 +26,20 @@ pub(crate) enum Epilogue<'a> {
     },
     Swiglu {
         weights: Option<&'a Tensor>,
+        /// `[gate | up]`, or if it is only as wide as `activated`, the gate.
         projected: Option<&'a Tensor>,
         activated: &'a Tensor,
     },
+    /// After a forward pass that kept only the gate.
     SwigluGradient {
-        /// With the f32 `[rows, weight_gradient_parts]` for their gradient.
-        weights: Option<(&'a Tensor, &'a Tensor)>,
+        gate: &'a Tensor,
+        activated: &'a Tensor,
+        d_projected: &'a Tensor,
+    },
+    WeightedSwigluGradient {
+        weights: &'a Tensor,
+        /// f32 `[rows, weight_gradient_parts]`.
+        d_weights: &'a Tensor,
         projected: &'a Tensor,
         d_projected: &'a Tensor,
         activated: &'a Tensor,
@@ -47,10 +55,11 @@ pub(crate) struct Scaling {
 
 #[repr(C)]
 struct Outputs {
-    /// out, activated, projected
-    matrices: [Rows; 3],
+    /// out, activated, gate, partner
+    matrices: [Rows; 4],
     row_weights: Pointer,
     d_weights: Rows,
+    keeps_up: i32,
 }
 
 #[repr(C)]
@@ -74,8 +83,8 @@ impl RowsProduct<'_> {
             (true, false, Epilogue::Store { .. }) => "product_t_store",
             (false, false, Epilogue::Swiglu { .. }) => "product_swiglu",
             (false, true, Epilogue::Swiglu { .. }) => "product_gather_swiglu",
-            (true, false, Epilogue::SwigluGradient { weights: None, .. }) => "product_t_swiglu_gradient",
-            (true, true, Epilogue::SwigluGradient { weights: Some(_), .. }) => "product_t_gather_swiglu_gradient",
+            (true, false, Epilogue::SwigluGradient { .. }) => "product_t_swiglu_gradient",
+            (true, true, Epilogue::WeightedSwigluGradient { .. }) => "product_t_gather_swiglu_gradient",
             _ => return None,
         })
     }
@@ -85,14 +94,18 @@ impl RowsProduct<'_> {
     /// # Safety
     /// The shapes must agree with each other, the offsets must rise to the count of rows, and the indices lie in A.
     pub unsafe fn run(&self, epilogue: Epilogue) -> Result<bool> {
+        let up;
         let (result, matrices, weights, d_weights) = match epilogue {
-            Epilogue::Store { out } => (out, [Some(out), None, None], None, None),
+            Epilogue::Store { out } => (out, [Some(out), None, None, None], None, None),
             Epilogue::Swiglu { weights, projected, activated } => {
-                (activated, [projected, Some(activated), None], weights, None)
+                (activated, [projected, Some(activated), None, None], weights, None)
             }
-            Epilogue::SwigluGradient { weights, projected, d_projected, activated } => {
-                let (weights, d_weights) = weights.unzip();
-                (activated, [d_projected, activated, projected].map(Some), weights, d_weights)
+            Epilogue::SwigluGradient { gate, activated, d_projected } => {
+                (activated, [Some(d_projected), None, Some(gate), Some(activated)], None, None)
+            }
+            Epilogue::WeightedSwigluGradient { weights, d_weights, projected, d_projected, activated } => {
+                up = projected.narrow(1, activated.dim(1)?, activated.dim(1)?)?;
+                (activated, [d_projected, activated, projected, &up].map(Some), Some(weights), Some(d_weights))
             }
         };
         let plus = self.plus.map(|plus| plus.tensor);
@@ -115,6 +128,7 @@ impl RowsProduct<'_> {
                 matrices: Rows::of_each(matrices)?,
                 row_weights: Pointer::to(weights)?,
                 d_weights: Rows::of(d_weights)?,
+                keeps_up: matrices[0].is_some_and(|out| out.dims()[1] == 2 * columns).into(),
             },
         };
         // SAFETY: as the caller promises; the kernel clips its tiles to each group's rows and to the columns.
