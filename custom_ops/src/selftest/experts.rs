@@ -40,6 +40,8 @@ pub(super) fn cases() -> Vec<Case> {
         narrow(edges(), 136, 4),
         narrow(edges(), 4, 136),
         narrow(spread(), 1, 1),
+        narrow(spread(), 2056, 8),
+        narrow(spread(), 3, 21).misaligned(),
         shared(75, 520),
         shared(3, 13).misaligned(),
     ]
@@ -214,12 +216,14 @@ fn narrow(picks: Picks, outputs: usize, inputs: usize) -> Case {
         picks.matrices("w", outputs, inputs),
         Slot::activation("plus", Constant, rows, outputs),
         Slot::activation("y", Output, rows, outputs),
+        Slot::activation("without_plus", Updated, rows, outputs).map(|_| f64::NAN),
     ];
     Case::new(format!("experts: a product of {outputs} x {inputs}"), slots, move |kernels, x| {
         let routing = &Routing::of_choices(picks.experts, &picks.chosen, &x["weights"])?;
         let w = &x["w"].to_dtype(x["x"].dtype())?;
         let forward = GroupedProduct { alpha: ALPHA, ..picks.product(routing, Sorted(&x["x"]), w) };
         GroupedProduct { plus: Some(&x["plus"]), ..forward }.run(kernels, &x["y"])?;
+        forward.run(kernels, &x["without_plus"])?;
         let dy = Sorted(x.gradient("y"));
         GroupedProduct { x: dy, transposed: true, ..forward }.run(kernels, x.gradient("x"))?;
         gradient(routing, dy, forward.x, ALPHA).add_to(kernels, x.gradient("w"))

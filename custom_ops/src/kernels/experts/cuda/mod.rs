@@ -6,12 +6,12 @@ mod rows;
 
 use candle_core::{Result, Tensor};
 
-use self::portable::has_few_rows;
+use self::portable::{has_few_rows, is_thin};
 pub(super) use self::rows::{combine, swiglu, swiglu_backward};
 use super::{GroupedGradient, GroupedProduct};
 
 pub(super) fn product(op: &GroupedProduct, out: &Tensor) -> Result<()> {
-    if !has_few_rows(op) && hopper::product(op, out)? {
+    if !has_few_rows(op) && !is_thin(op) && hopper::product(op, out)? {
         return Ok(());
     }
     portable::product(op, out)

@@ -14,6 +14,9 @@ const TILE: usize = 128;
 const SHARED_BYTES: usize = 2 * 4 * TILE * 80;
 /// Up to so many rows, or one for every other expert, few experts have two. Each row then reads its weights by itself.
 const FEW_ROWS: usize = 32;
+/// As in `experts_thin.cu`.
+const MAX_RANK: usize = 8;
+const STRIP: usize = 64;
 
 /// As in `problem.cuh`, like the next two.
 #[repr(C)]
@@ -44,6 +47,7 @@ struct Product {
     experts: i32,
     inner: i32,
     columns: i32,
+    transposed: i32,
     finish: Finish,
     whole_packs: i32,
 }
@@ -75,6 +79,11 @@ pub(super) fn has_few_rows(op: &GroupedProduct) -> bool {
     !op.transposed && op.routing.row_count() <= FEW_ROWS.max(op.routing.experts() / 2)
 }
 
+/// Whether it sums over no more than an adapter's low rank, so that its time goes to writing its result.
+pub(super) fn is_thin(op: &GroupedProduct) -> bool {
+    op.plus.is_none() && op.sizes().is_ok_and(|(inner, _)| inner <= MAX_RANK)
+}
+
 /// # Safety
 /// As for [`Gpu::launch`].
 unsafe fn launch_tiles<P>(kernel: &str, like: &Tensor, grid: [usize; 3], arguments: &P) -> Result<()> {
@@ -101,6 +110,7 @@ fn multiply(op: &GroupedProduct, finish: Finish, out: Option<&Tensor>, swiglu: S
         experts: routing.experts() as i32,
         inner: inner as i32,
         columns: columns as i32,
+        transposed: op.transposed.into(),
         finish,
         whole_packs: (is_aligned && columns.is_multiple_of(PACK) && swiglu.hidden % PACK as i32 == 0).into(),
     };
@@ -109,6 +119,13 @@ fn multiply(op: &GroupedProduct, finish: Finish, out: Option<&Tensor>, swiglu: S
         let kernel = PackedKernel::new("experts_few_rows", "experts_few_rows", w, &factors, &[inner])?;
         // SAFETY: `GroupedProduct` checked the shapes against the routing. A warp has two columns.
         return unsafe { kernel.launch([columns.div_ceil(2 * BLOCK / 32), routing.row_count()], &arguments) };
+    }
+    if finish == Finish::Store && is_thin(op) {
+        let packs = columns.div_ceil(PACK);
+        let threads = packs.next_multiple_of(32).min(BLOCK);
+        let kernel = PackedKernel::new("experts_thin", "experts_thin", w, &[out], &[columns])?.with_threads(threads);
+        // SAFETY: `GroupedProduct` checked the shapes against the routing.
+        return unsafe { kernel.launch([routing.row_count().div_ceil(STRIP), packs.div_ceil(threads)], &arguments) };
     }
     let kernel = if op.transposed { "experts_product_transposed" } else { "experts_product" };
     let slots = routing.row_count() / TILE + routing.experts();

@@ -23,6 +23,6 @@ struct Product {
     const uint32_t *offsets, *row_experts;
     float alpha;
     int experts, inner, columns;
-    int finish;
+    int transposed, finish;
     int whole_packs;  // whether `plus` and the results are bf16, aligned, and made of whole packs
 };
