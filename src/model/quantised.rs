@@ -9,8 +9,8 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use candle_core::{DType, Result, Tensor};
 use hybrid_ops::backend;
-use hybrid_ops::kernels::Kernels;
-use hybrid_ops::kernels::quantised::{Expand, Format, Quantise};
+use hybrid_ops::kernels::quantised::{Expand, Format, Quantise, Step};
+use hybrid_ops::kernels::{Kernels, Scaled};
 
 use super::compute::Compute;
 use crate::model::spec::Quantization;
@@ -159,6 +159,18 @@ impl QuantisedMatrix {
                 .run(self.kernels, &out.narrow(0, run.start - rows.start, run.len())?)?;
         }
         out.to_dtype(dtype)
+    }
+
+    /// `out = alpha * x W' + plus` for the few rows of a decoding step, with as many rows of W as `out` has columns.
+    pub fn step(&self, x: &Tensor, alpha: f64, plus: Option<Scaled>, out: &Tensor) -> Result<()> {
+        self.runs(&(0..out.dim(1)?)).into_iter().try_for_each(|(run, scales)| {
+            let own = |matrix: &Tensor| matrix.narrow(1, run.start, run.len());
+            let bytes = &self.bytes.narrow(0, run.start, run.len())?;
+            let weight = Expand { format: blocks(self.format), bytes, column_scales: scales.as_ref(), offsets: None };
+            let term = plus.map(|plus| own(plus.tensor)).transpose()?;
+            let plus = plus.zip(term.as_ref()).map(|(plus, tensor)| Scaled { tensor, ..plus });
+            Step { x, weight, alpha, plus }.run(self.kernels, &own(out)?)
+        })
     }
 
     /// `rows`, cut wherever the column scales change.

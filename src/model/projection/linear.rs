@@ -6,8 +6,8 @@
 
 use candle_core::{Error, Result, Tensor};
 use hybrid_ops::backend;
-use hybrid_ops::kernels::Scaled;
 use hybrid_ops::kernels::fp8::{COLUMN_MULTIPLE, Fp8Gemm, Scale};
+use hybrid_ops::kernels::{Kernels, Scaled};
 
 use super::adapters::Adapters;
 use super::fp8;
@@ -15,6 +15,7 @@ use super::operand::{Epilogue, Forms, Operand};
 use super::product::Product;
 use crate::model::declaration::{Scope, WeightId};
 use crate::model::pass::{Pass, unscaled};
+use crate::model::quantised::QuantisedMatrix;
 
 pub(in crate::model) struct Projection {
     weight: WeightId,
@@ -112,12 +113,37 @@ impl Projection {
 
     /// `x W'`, and after it the few columns of zeros that make the product fast.
     pub fn forward_padded(&self, pass: &Pass, x: Operand) -> Result<(Tensor, Saved)> {
+        if let Some(weight) = self.read_in_blocks(pass) {
+            return self.quantised_step(pass, &x, weight, Epilogue::NONE);
+        }
         self.project(pass, x, &self.matrix(pass)?, Epilogue::NONE)
     }
 
     /// `x W'` with an epilogue, for a projection of one part.
     pub fn forward(&self, pass: &Pass, x: Operand, epilogue: Epilogue) -> Result<(Tensor, Saved)> {
+        if let Some(weight) = self.read_in_blocks(pass) {
+            return self.quantised_step(pass, &x, weight, epilogue);
+        }
         self.project(pass, x, &self.matrix(pass)?.narrow(0, 0, self.outputs())?, epilogue)
+    }
+
+    /// A quantised W in a decoding step, whose few rows would not repay its expansion.
+    fn read_in_blocks<'a>(&self, pass: &Pass<'a>) -> Option<&'a QuantisedMatrix> {
+        let is_fused_step = pass.steps.is_some() && pass.kernels() == Kernels::Fused;
+        pass.parameters.views(self.weight).quantised.as_deref().filter(|_| is_fused_step)
+    }
+
+    fn quantised_step(
+        &self,
+        pass: &Pass,
+        x: &Operand,
+        weight: &QuantisedMatrix,
+        epilogue: Epilogue,
+    ) -> Result<(Tensor, Saved)> {
+        let term = self.adapters_term(pass, x, self.outputs(), epilogue)?.map(|(_, term)| term);
+        let y = pass.activation(self.outputs())?;
+        weight.step(&x.values, epilogue.scale, term.as_ref().map(unscaled).or(epilogue.plus), &y)?;
+        Ok((y, Saved::default()))
     }
 
     /// Hands `run` the product `x W'`, without padding. In FP8, all its outputs must be.

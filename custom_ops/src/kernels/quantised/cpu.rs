@@ -126,22 +126,44 @@ fn squared_errors<S: Simd, const N: usize>(simd: S, values: &[Cell<f32>; N]) -> 
     errors
 }
 
-pub(super) fn expand(op: &Expand, out: &Tensor) -> Result<()> {
+/// A quantised matrix, to be expanded a row at a time.
+pub(super) struct StoredRows<'a> {
+    format: Format,
+    bytes: &'a [u8],
+    row_bytes: usize,
+    scales: &'a [f32],
+}
+
+impl StoredRows<'_> {
+    pub fn expand(&self, row: usize, out: Row) {
+        let bytes = &self.bytes[row * self.row_bytes..][..self.row_bytes];
+        vectorized!(|_simd| expand_row(self.format, bytes, self.scales, out));
+    }
+}
+
+pub(super) fn with_stored_rows(op: &Expand, columns: usize, work: impl FnOnce(&StoredRows)) -> Result<()> {
     let (storage, layout) = op.bytes.storage_and_layout();
     let Storage::Cpu(CpuStorage::U8(bytes)) = &*storage else { bail!("expected bytes on the CPU") };
+    let scales = &op.column_scales.map_or(Ok(Vec::new()), Tensor::to_vec1::<f32>)?;
     let bytes = &bytes[layout.start_offset()..];
+    work(&StoredRows { format: op.format, bytes, row_bytes: op.format.row_bytes(columns), scales });
+    Ok(())
+}
+
+pub(super) fn expand(op: &Expand, out: &Tensor) -> Result<()> {
     let out = Matrix::of(out)?;
-    let row_bytes = op.format.row_bytes(out.width());
-    let scales = op.column_scales.map_or(Ok(Vec::new()), Tensor::to_vec1::<f32>)?;
     let offsets = op.offsets.map_or(Ok(vec![0, 1]), Tensor::to_vec1::<u32>)?;
     let rows_an_expert = op.rows_an_expert();
-    for_row_blocks(out, &|rows, _| {
-        for row in rows.filter(|row| offsets[row / rows_an_expert] != offsets[row / rows_an_expert + 1]) {
-            let (bytes, out) = (&bytes[row * row_bytes..][..row_bytes], out.row(row));
-            vectorized!(|_simd| expand_row(op.format, bytes, &scales, out));
-        }
-    });
-    Ok(())
+    let is_used = |row: &usize| offsets[row / rows_an_expert] != offsets[row / rows_an_expert + 1];
+    with_stored_rows(op, out.width(), |stored| {
+        for_row_blocks(out, &|rows, _| rows.filter(is_used).for_each(|row| stored.expand(row, out.row(row))));
+    })
+}
+
+/// A block's step. The usual conversion is a call, which would take as long as the rest of the block.
+#[inline(always)]
+fn step_of(block: &[u8]) -> f32 {
+    f16::from_le_bytes([block[0], block[1]]).to_f32_const()
 }
 
 /// Each word of a block is a lane. Computing a level is faster than looking it up.
@@ -167,7 +189,7 @@ fn expand_row(format: Format, bytes: &[u8], scales: &[f32], out: Row) {
         Format::Q8 => {
             for (bytes, out) in bytes.as_chunks::<34>().0.iter().zip(out.as_chunks::<32>().0) {
                 let bytes = *bytes;
-                let step = f16::from_le_bytes([bytes[0], bytes[1]]).to_f32();
+                let step = step_of(&bytes);
                 for (out, &code) in out.iter().zip(&bytes[2..]) {
                     out.set(f32::from(code as i8) * step);
                 }
@@ -176,7 +198,7 @@ fn expand_row(format: Format, bytes: &[u8], scales: &[f32], out: Row) {
         Format::Q4 => {
             for (bytes, out) in bytes.as_chunks::<18>().0.iter().zip(out.as_chunks::<32>().0) {
                 let bytes = *bytes;
-                let step = f16::from_le_bytes([bytes[0], bytes[1]]).to_f32();
+                let step = step_of(&bytes);
                 for (at, &codes) in bytes[2..].iter().enumerate() {
                     out[at].set((f32::from(codes & 15) - 8.0) * step);
                     out[at + 16].set((f32::from(codes >> 4) - 8.0) * step);

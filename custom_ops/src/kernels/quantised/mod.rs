@@ -15,10 +15,12 @@ mod cpu;
 mod cuda;
 mod metal;
 mod reference;
+mod step;
 mod trellis;
 
 use candle_core::{DType, Result, Tensor};
 
+pub use self::step::Step;
 use super::Kernels;
 use super::check::Check;
 
@@ -54,20 +56,32 @@ impl Format {
         self == Self::Trellis
     }
 
-    fn check(self, check: &Check, values: &Tensor, bytes: &Tensor, column_scales: Option<&Tensor>) -> Result<()> {
+    /// For `rows` rows as wide as the first argument of `check`.
+    fn check_stored(self, check: &Check, rows: usize, bytes: &Tensor, column_scales: Option<&Tensor>) -> Result<()> {
         check.quotient("a row's blocks", check.columns, self.block_length())?;
-        check.matches("bytes", bytes, &[check.tokens, self.row_bytes(check.columns)], DType::U8)?;
+        check.matches("bytes", bytes, &[rows, self.row_bytes(check.columns)], DType::U8)?;
         check.that(column_scales.is_some() == self.has_column_scales(), "only the trellis has column scales")?;
         if let Some(scales) = column_scales {
             check.matches("column_scales", scales, &[check.columns], DType::F32)?;
         }
-        let lies_on = |tensor: &Tensor, elements: usize| {
-            tensor.is_contiguous() && tensor.layout().start_offset().is_multiple_of(elements)
-        };
-        let is_aligned = |tensor| lies_on(tensor, if values.device().is_cuda() { 8 } else { 1 });
-        let are_aligned = lies_on(bytes, 4) && is_aligned(values) && column_scales.is_none_or(is_aligned);
-        check.that(are_aligned, "the arguments must be contiguous and aligned")
+        check.that(
+            lies_on(bytes, 4) && column_scales.is_none_or(is_aligned),
+            "the weight must be contiguous and aligned",
+        )
     }
+
+    fn check(self, check: &Check, values: &Tensor, bytes: &Tensor, column_scales: Option<&Tensor>) -> Result<()> {
+        self.check_stored(check, check.tokens, bytes, column_scales)?;
+        check.that(is_aligned(values), "the values must be contiguous and aligned")
+    }
+}
+
+fn lies_on(tensor: &Tensor, elements: usize) -> bool {
+    tensor.is_contiguous() && tensor.layout().start_offset().is_multiple_of(elements)
+}
+
+fn is_aligned(tensor: &Tensor) -> bool {
+    lies_on(tensor, if tensor.device().is_cuda() { 8 } else { 1 })
 }
 
 pub struct Quantise<'a> {

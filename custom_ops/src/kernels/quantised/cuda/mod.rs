@@ -24,15 +24,19 @@ struct Arguments {
     levels: [f32; LEVEL_COUNT],
 }
 
-/// `values` is what is read or written beside the bytes of `op`. A thread takes a tile of that height and width.
-fn launch(verb: &str, op: &Expand, values: &Tensor, [height, width]: [usize; 2]) -> Result<()> {
-    let (rows, columns) = values.dims2()?;
-    let format = match op.format {
+/// In the kernels' names.
+pub(super) fn name_of(format: Format) -> &'static str {
+    match format {
         Format::Q8 => "q8",
         Format::Q4 => "q4",
         Format::Trellis => "trellis",
-    };
-    let kernel = &format!("{verb}_{format}_{}", values.dtype().as_str());
+    }
+}
+
+/// `values` is what is read or written beside the bytes of `op`. A thread takes a tile of that height and width.
+fn launch(verb: &str, op: &Expand, values: &Tensor, [height, width]: [usize; 2]) -> Result<()> {
+    let (rows, columns) = values.dims2()?;
+    let kernel = &format!("{verb}_{}_{}", name_of(op.format), values.dtype().as_str());
     for first_row in (0..rows).step_by(MOST_VALUES / columns) {
         let count = (MOST_VALUES / columns).min(rows - first_row);
         let arguments = Arguments {

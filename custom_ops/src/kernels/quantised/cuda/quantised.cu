@@ -2,15 +2,10 @@
 //
 // Where a rounding decides a code, the arithmetic is spelt with intrinsics: a fused multiply-add would round otherwise
 // than a CPU does.
-#include <cuda_fp16.h>
-
-#include "common.cuh"
-#include "trellis.cuh"
+#include "blocks.cuh"
 
 constexpr int THREADS = 256;
 constexpr int ROWS_A_THREAD = 4;
-
-enum class Format { q8, q4, trellis };
 
 template <typename T>
 struct Arguments {
@@ -21,31 +16,6 @@ struct Arguments {
     uint32_t first_row, rows, columns, row_bytes, rows_an_expert;
     float levels[trellis::LEVELS];
 };
-
-template <Format FORMAT>
-constexpr int LENGTH = FORMAT == Format::trellis ? trellis::LENGTH : 32;
-template <Format FORMAT>
-constexpr int BYTES = FORMAT == Format::trellis ? 36 : FORMAT == Format::q8 ? 34 : 18;
-
-// The lanes of a warp ask for different levels, which constant memory would give one at a time.
-template <Format FORMAT, typename T>
-__device__ const float* shared_levels(const Arguments<T>& a) {
-    __shared__ float levels[trellis::LEVELS];
-    if constexpr (FORMAT == Format::trellis) {
-        if (threadIdx.x < trellis::LEVELS) levels[threadIdx.x] = a.levels[threadIdx.x];
-        __syncthreads();
-    }
-    return levels;
-}
-
-template <int N>
-__device__ void load_floats(const float* source, float (&values)[N]) {
-#pragma unroll
-    for (int i = 0; i < N; i += 4) {
-        float4 four = *reinterpret_cast<const float4*>(source + i);
-        values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
-    }
-}
 
 template <Format FORMAT>
 __device__ void quantise_with_step(const float (&values)[32], uint16_t* block) {
@@ -66,7 +36,7 @@ __device__ void quantise_with_step(const float (&values)[32], uint16_t* block) {
 
 template <Format FORMAT>
 __device__ void quantise(const Arguments<float>& a) {
-    const float* levels = shared_levels<FORMAT>(a);
+    const float* levels = shared_levels<FORMAT>(a.levels);
     uint32_t index = blockIdx.x * THREADS + threadIdx.x;
     uint32_t blocks = a.columns / LENGTH<FORMAT>;
     uint32_t row = index / blocks;
@@ -87,19 +57,6 @@ __device__ void quantise(const Arguments<float>& a) {
     }
 }
 
-// The `quarter`th 8 values of a block. q4_0 has its first 16 in the low nibbles.
-template <Format FORMAT>
-__device__ void expand_with_step(const uint16_t* block, int quarter, float (&values)[8]) {
-    float step = __half2float(__ushort_as_half(block[0]));
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-        uint32_t byte = block[1 + 4 * (FORMAT == Format::q8 ? quarter : quarter % 2) + i / 2] >> (i % 2 * 8);
-        uint32_t code = FORMAT == Format::q8 ? (byte & 255) ^ 128 : byte >> (quarter / 2 * 4) & 15;
-        // As the low bits of 2^23, which is faster than a conversion.
-        values[i] = (__uint_as_float(0x4b000000u | code) - (0x1p23f + (FORMAT == Format::q8 ? 128 : 8))) * step;
-    }
-}
-
 __device__ void store_eight(float* target, const float (&values)[8]) {
     reinterpret_cast<float4*>(target)[0] = make_float4(values[0], values[1], values[2], values[3]);
     reinterpret_cast<float4*>(target)[1] = make_float4(values[4], values[5], values[6], values[7]);
@@ -115,8 +72,7 @@ __device__ void store_eight(bf16* target, const float (&values)[8]) {
 
 template <Format FORMAT, typename T>
 __device__ void expand(const Arguments<T>& a) {
-    constexpr int PACKS_A_BLOCK = LENGTH<FORMAT> / 8;
-    const float* levels = shared_levels<FORMAT>(a);
+    const float* levels = shared_levels<FORMAT>(a.levels);
     uint32_t index = blockIdx.x * THREADS + threadIdx.x;
     uint32_t top = index / (a.columns / 8) * ROWS_A_THREAD;
     uint32_t pack = index % (a.columns / 8);
@@ -133,14 +89,11 @@ __device__ void expand(const Arguments<T>& a) {
     float values[ROWS_A_THREAD][8];
 #pragma unroll
     for (int row = 0; row < ROWS_A_THREAD; ++row) {
-        const uint8_t* block = a.bytes + uint64_t(min(top + row, a.rows - 1)) * a.row_bytes;
-        block += pack / PACKS_A_BLOCK * BYTES<FORMAT>;
+        expand_pack<FORMAT>(a.bytes + uint64_t(min(top + row, a.rows - 1)) * a.row_bytes, pack, levels, values[row]);
         if constexpr (FORMAT == Format::trellis) {
-            trellis::expand(reinterpret_cast<const uint32_t*>(block), pack % PACKS_A_BLOCK, levels, values[row]);
+            trellis::rotate(values[row]);
 #pragma unroll
             for (int i = 0; i < 8; ++i) values[row][i] *= scales[i];
-        } else {
-            expand_with_step<FORMAT>(reinterpret_cast<const uint16_t*>(block), pack % PACKS_A_BLOCK, values[row]);
         }
     }
 #pragma unroll

@@ -122,7 +122,18 @@ __device__ void quantise(float (&y)[LENGTH], const float* levels, uint32_t* bloc
     block[8] = last;
 }
 
-// Eight neighbouring lanes take a block, each its `eighth`. The whole warp must call it.
+// Multiplies by the Hadamard matrix of 64. Eight neighbouring lanes hold the values, and the whole warp must call it.
+__device__ void rotate(float (&values)[8]) {
+    butterflies(values);
+#pragma unroll
+    for (int gap = 1; gap < 8; gap *= 2) {
+        float sign = threadIdx.x & gap ? -1.0f : 1.0f;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) values[i] = fmaf(sign, values[i], __shfl_xor_sync(ALL_LANES, values[i], gap));
+    }
+}
+
+// An `eighth` of what `rotate` turns into a block's values.
 __device__ void expand(const uint32_t* block, int eighth, const float* levels, float (&values)[8]) {
     uint32_t word = block[eighth];
     uint32_t last = block[8];
@@ -141,13 +152,6 @@ __device__ void expand(const uint32_t* block, int eighth, const float* levels, f
         fraction = uint32_t(tenfold);
         uint32_t offset = 16 * uint32_t(tenfold >> 32) + (subsets[i % 2] >> (i & 6) & 12);
         values[i] = *reinterpret_cast<const float*>(reinterpret_cast<const char*>(levels) + offset);
-    }
-    butterflies(values);
-#pragma unroll
-    for (int gap = 1; gap < 8; gap *= 2) {
-        float sign = eighth & gap ? -1.0f : 1.0f;
-#pragma unroll
-        for (int i = 0; i < 8; ++i) values[i] = fmaf(sign, values[i], __shfl_xor_sync(ALL_LANES, values[i], gap));
     }
     float scale = 0.125f * scale_of(last >> 24);
 #pragma unroll
