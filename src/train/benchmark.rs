@@ -68,6 +68,7 @@ impl<'a> Benchmark<'a> {
         let estimate = recipe.workload().plan(Target::of(&compute), &limits, None)?;
         estimate.plan.write_into(&mut recipe.config.train);
         let recipe = &*recipe;
+        Limits::enforce(&compute, &recipe.config.train)?;
         let model = estimate.prepare(recipe.model(&compute, &Group::alone())?)?;
         let data = RandomData { recipe, micro_batch_size: estimate.plan.micro_batch_size, packed };
         let mut kept = recipe.keeps_reference().then(|| KeptReference::empty(0));

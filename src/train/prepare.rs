@@ -45,6 +45,7 @@ pub(crate) fn prepare_run(
 
     let mut recipe = make_recipe(config, checkpoint.zip(earlier), &group)?;
     let (dataset, estimate) = load_data(&mut recipe, earlier, folder.as_ref(), &compute, &group)?;
+    Limits::enforce(&compute, &recipe.config.train)?;
     let micro_batch_size = estimate.plan.micro_batch_size;
     let done = match recipe.start.as_ref().zip(earlier) {
         Some((checkpoint, earlier)) => resume::position(&dataset, &recipe, checkpoint, earlier)?,

@@ -4,10 +4,10 @@ use candle_core::{Device, Result};
 
 use super::memory_use::{MemoryUse, host_memory};
 
-/// Opens a card for training: one stream of its own, and a memory pool that never hands memory back to the driver.
+/// Opens a card for training: one stream of its own, and a memory pool that keeps what tensors free.
 pub fn open_cuda(ordinal: usize) -> Result<Device> {
     #[cfg(feature = "cuda")]
-    return super::cuda::open(ordinal);
+    return super::cuda::open(ordinal).and_then(|device| keep_at_most(&device, u64::MAX).map(|()| device));
     #[cfg(not(feature = "cuda"))]
     candle_core::bail!("cuda:{ordinal} needs a build with `--features cuda`")
 }
@@ -46,9 +46,18 @@ pub fn device_name(device: &Device) -> Result<String> {
 pub fn device_memory(device: &Device) -> Result<Option<MemoryUse>> {
     match device {
         #[cfg(feature = "cuda")]
-        Device::Cuda(_) => super::cuda::Gpu::of(device)?.memory().map(Some),
+        Device::Cuda(_) => super::cuda::pool::memory(device).map(Some),
         #[cfg(feature = "metal")]
         Device::Metal(device) => Ok(Some(super::metal::apple::memory(device))),
         _ => Ok(host_memory()),
     }
+}
+
+/// Until a CUDA card is opened again, this process hands back the freed memory that it holds there beyond `bytes` in all.
+pub fn keep_at_most(_device: &Device, _bytes: u64) -> Result<()> {
+    #[cfg(feature = "cuda")]
+    if _device.is_cuda() {
+        super::cuda::pool::keep_at_most(_device, _bytes)?;
+    }
+    Ok(())
 }

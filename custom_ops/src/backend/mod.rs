@@ -22,7 +22,7 @@ mod stored;
 pub use clock::{Moment, time};
 pub(crate) use copy::upload;
 pub use copy::{Readback, assign, download, zero};
-pub use device::{check_cuda_build, device_memory, device_name, open_cuda, open_metal};
+pub use device::{check_cuda_build, device_memory, device_name, keep_at_most, open_cuda, open_metal};
 pub use host::{CopyStream, HostBuffer, Transfer};
 pub(crate) use memory::checked_bytes;
 pub use memory::{empty, empty_rows, zeros};

@@ -42,6 +42,11 @@ impl Limits {
         Ok(Self { device, origin, host })
     }
 
+    /// Has the allocator hand back what it holds beyond `train.memory_gib`, for others on the card.
+    pub(crate) fn enforce(compute: &Compute, train: &TrainConfig) -> Result<()> {
+        Ok(train.memory_gib.map_or(Ok(()), |gib| backend::keep_at_most(&compute.device, (gib * GIB) as u64))?)
+    }
+
     /// Of a machine that is not this one: devices of so many GiB, or of any size, and a host of any size.
     pub(crate) fn supposed(gib: Option<f64>) -> Self {
         let device = gib.map_or(f64::INFINITY, |gib| gib * GIB);

@@ -6,11 +6,10 @@ use std::sync::{Arc, Mutex};
 
 use candle_core::cuda_backend::WrapErr;
 use candle_core::{Device, Error, Result, bail};
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUmemPool_attribute as PoolAttribute};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use cudarc::driver::{CudaEvent, CudaStream, result};
 
 use super::per_device::{PerDevice, lock};
-use crate::backend::MemoryUse;
 use crate::backend::architecture::{Capability, OLDEST, rebuild_advice};
 use crate::profile;
 
@@ -85,10 +84,7 @@ pub(crate) fn open(ordinal: usize) -> Result<Device> {
     let device = Device::new_cuda_with_stream(ordinal)?;
     // SAFETY: all work on this device goes through its one stream, which orders it.
     unsafe { device.as_cuda_device()?.disable_event_tracking() };
-    let mut keep_all = u64::MAX;
-    let (pool, threshold) = (Gpu::of(&device)?.pool()?, PoolAttribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
-    // SAFETY: this attribute is a u64.
-    unsafe { sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut keep_all).cast()) }.result().w()?;
+    Gpu::of(&device)?;
     Ok(device)
 }
 
@@ -241,25 +237,5 @@ impl Gpu {
 
     pub(in crate::backend) fn name(&self) -> Result<String> {
         self.stream.context().name().w()
-    }
-
-    fn pool(&self) -> Result<sys::CUmemoryPool> {
-        let mut pool = std::ptr::null_mut();
-        // SAFETY: the out-pointer is to a local.
-        unsafe { sys::cuDeviceGetDefaultMemPool(&mut pool, self.stream.context().cu_device()) }.result().w()?;
-        Ok(pool)
-    }
-
-    pub(in crate::backend) fn memory(&self) -> Result<MemoryUse> {
-        let pool = self.pool()?;
-        let read = |attribute| {
-            let mut bytes = 0u64;
-            // SAFETY: the attributes read here are u64s.
-            unsafe { sys::cuMemPoolGetAttribute(pool, attribute, (&raw mut bytes).cast()) }.result().w().map(|()| bytes)
-        };
-        let idle = read(PoolAttribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?
-            .saturating_sub(read(PoolAttribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?);
-        let free = self.stream.context().mem_get_info().w()?.0 as u64;
-        Ok(MemoryUse { available: free + idle, peak: read(PoolAttribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH)? })
     }
 }

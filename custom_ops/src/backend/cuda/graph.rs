@@ -11,7 +11,7 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 use cudarc::driver::sys::{self, CUgraphNodeType as NodeType};
 use cudarc::driver::{DriverError, result};
 
-use super::{Gpu, Pointer};
+use super::{Gpu, Pointer, pool};
 
 /// One call of [`empty`].
 pub(crate) struct Allocation {
@@ -44,8 +44,7 @@ thread_local! {
 }
 
 pub(crate) fn empty(dims: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {
-    // SAFETY: every bit pattern is a valid number, and kernels write an element before anything reads it.
-    let allocate = || unsafe { Tensor::empty(dims, dtype, device) };
+    let allocate = || pool::allocate(dims, dtype, device);
     ALLOCATOR.with_borrow_mut(|allocator| match allocator {
         Allocator::Plain => allocate(),
         Allocator::Noting(allocations) => {

@@ -10,6 +10,7 @@ pub(crate) mod graph;
 pub(crate) mod packs;
 mod per_device;
 pub(super) mod pinned;
+pub(super) mod pool;
 pub(super) mod staging;
 mod tensor_map;
 mod transfer;
