@@ -36,8 +36,8 @@ pub(crate) struct TrainConfig {
     #[serde_inline_default(32)]
     #[schemars(range(min = 1, max = MAX_STEP_TOKENS))]
     pub batch_size: usize,
-    /// Rows in a pass. It changes memory and speed, and the result only by rounding. A resume keeps the size that was
-    /// picked. Default: one that fits.
+    /// Rows in a pass. It changes memory and speed, and the result only by rounding or through [a balance
+    /// loss](experts.md#the-balance-loss). A resume keeps the size that was picked. Default: one that fits.
     #[schemars(range(min = 1, max = MAX_STEP_TOKENS))]
     pub micro_batch_size: Option<usize>,
     /// `"cpu"`, `"cuda"`, `"cuda:1"` or `"metal"`.

@@ -1,5 +1,4 @@
-//! A way to run a step. No part of it changes the result beyond rounding, except that the experts' balance loss is over a
-//! micro-batch.
+//! A way to run a step. No choice that the planner makes among them changes the result beyond rounding.
 
 use std::fmt;
 

@@ -8,11 +8,15 @@ use super::limits::Limits;
 use super::plan::{Given, Placement, Plan};
 use super::time::Clock;
 use crate::error::Result;
+use crate::model::spec::ModelSpec;
 
 /// A plan leaves the device's allocator the first of these margins that any plan can.
 pub(super) const SHARES: [f64; 3] = [0.92, 0.96, 1.0];
 /// Shorter pieces would save little, and leave a card idle.
 const SHORTEST_PIECE: usize = 512;
+/// The experts' balance loss is over a micro-batch, so the memory at hand must not choose its size. It gets up to this many
+/// tokens, with which their products fill a card.
+const BALANCED_TOKENS: usize = 16_384;
 
 pub(super) struct Planner<'a> {
     estimator: &'a Estimator<'a>,
@@ -26,6 +30,10 @@ impl Estimate {
     pub(crate) fn fits(&self, limits: &Limits) -> bool {
         self.total() <= limits.device && self.host <= limits.host
     }
+}
+
+pub(super) fn has_balance_loss(spec: &ModelSpec) -> bool {
+    spec.layers.iter().filter_map(|layer| layer.experts()).any(|experts| experts.balance_loss > 0.0)
 }
 
 /// Empty if `given` contradicts itself.
@@ -51,11 +59,16 @@ impl<'a> Planner<'a> {
 
     /// Those that split a rank's rows into equal passes, from the largest.
     fn micro_batch_sizes(&self) -> Vec<usize> {
-        let rows = self.estimator.workload.rows();
+        let workload = self.estimator.workload;
+        let rows = workload.rows();
         let smaller = |&size: &usize| (size > 1).then(|| rows.div_ceil(rows.div_ceil(size - 1)));
+        let mut sizes = std::iter::successors(Some(rows), smaller);
         match self.given.micro_batch_size {
             Some(size) => vec![size.clamp(1, rows)],
-            None => std::iter::successors(Some(rows), smaller).collect(),
+            None if has_balance_loss(workload.spec) => {
+                vec![sizes.find(|size| size * workload.config.data.row_len() <= BALANCED_TOKENS).unwrap_or(1)]
+            }
+            None => sizes.collect(),
         }
     }
 

@@ -3,7 +3,7 @@
 use super::estimate::{Estimate, Estimator};
 use super::limits::Limits;
 use super::plan::{Given, Plan};
-use super::planner::{Planner, SHARES};
+use super::planner::{Planner, SHARES, has_balance_loss};
 use super::workload::{DeviceKind, Target, Workload, quantization};
 use crate::console::grouped;
 use crate::error::{Error, Result, bad_input, failure};
@@ -79,6 +79,7 @@ struct Search<'a> {
 impl Search<'_> {
     fn remedies(&self, planner: &Planner) -> Vec<String> {
         let mut remedies = Vec::from_iter(self.fewer_keys());
+        remedies.extend(self.smaller_balance());
         remedies.extend(self.more_host(planner));
         remedies.extend(self.more_cards());
         remedies.extend(self.shorter_rows());
@@ -123,6 +124,12 @@ impl Search<'_> {
             None => return None,
         };
         Some(format!("with {keys} left out"))
+    }
+
+    fn smaller_balance(&self) -> Option<String> {
+        let is_held = has_balance_loss(self.workload.spec) && self.given.micro_batch_size.is_none();
+        (is_held && self.fits(self.workload, Given { micro_batch_size: Some(1), ..self.given }))
+            .then(|| "with `train.micro_batch_size` = 1, which takes the balance loss over each row".to_owned())
     }
 
     fn more_host(&self, planner: &Planner) -> Option<String> {

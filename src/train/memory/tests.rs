@@ -232,3 +232,12 @@ fn a_checkpoint_holds_what_is_trained_and_its_state() {
     let adapters = workload.network.parameters().iter().filter(|info| workload.is_trained(&info.name));
     assert_eq!(workload.checkpoint_bytes(), 12.0 * adapters.map(|info| info.elements() as f64).sum::<f64>());
 }
+
+#[test]
+fn the_memory_does_not_choose_what_a_balance_loss_is_over() {
+    let rows = |changes: &[&str]| [80.0, 58.0].map(|gib| planned("moe-3b", changes, gib).plan.micro_batch_size);
+    assert_eq!(rows(&[]), [8, 8]);
+    assert_eq!(rows(&["train.batch_size=20"]), [7, 7]);
+    let [roomy, tight] = rows(&["layer.gdn.mlp.balance_loss=0", "layer.attn.mlp.balance_loss=0"]);
+    assert!(tight < roomy, "{tight} rows against {roomy}");
+}
