@@ -346,7 +346,9 @@ fn on_cuda_ties_and_faults_are_as_on_the_cpu() {
 #[ignore = "needs a CUDA card and --features cuda"]
 fn on_cuda_bf16_gradients_are_near_the_exact_ones() {
     let spec = spec("layer", "experts = 4, active = 4, hidden = 64, shared_hidden = 32");
-    assert_gradients_are_plain(&spec, &on_cuda(DType::BF16), &batch("bf16", &[300]), 0.1);
+    // At the default, the norm of a GDN head whose output is near zero turns bf16's rounding into errors of a tenth.
+    let spec = ModelSpec { norm_eps: 1e-2, ..spec };
+    assert_gradients_are_plain(&spec, &on_cuda(DType::BF16), &batch("bf16", &[300]), 0.03);
 }
 
 #[test]

@@ -157,7 +157,8 @@ fn ranks_share_out_muons_matrices(engine: Engine) {
 /// Sharding, offload and the count of ranks all change from one checkpoint to the next. Of four ranks, one has no rows.
 fn a_checkpoint_resumes_wherever_the_state_lives(engine: Engine, offload: &str, tolerance: f64) {
     let sandbox = Sandbox::new();
-    let settings = "--resume --set train.batch_size=3 --set model.tie_embeddings=false";
+    // At the default `norm_eps`, this model turns a last bit into 1e-4 of the gradient's norm within eight steps.
+    let settings = "--resume --set train.batch_size=3 --set model={tie_embeddings=false,norm_eps=1e-2}";
     engine.run(&sandbox, 1, &format!("--out one {settings}"));
     let [sharded, offloaded] = ["shard=true".to_owned(), format!("{offload}=true")];
     let both = format!("{sharded},{offloaded}");
@@ -413,7 +414,7 @@ fn mpi_sharded_ranks_answer_as_one_process_does() {
 #[test]
 #[cfg_attr(not(feature = "mpi"), ignore = "needs Open MPI and --features mpi")]
 fn mpi_resumes_sharded_offloaded_or_neither() {
-    a_checkpoint_resumes_wherever_the_state_lives(MPI, "offload_optimizer", 1e-4);
+    a_checkpoint_resumes_wherever_the_state_lives(MPI, "offload_optimizer", 1e-5);
 }
 
 #[test]
@@ -520,7 +521,7 @@ fn nccl_sharded_ranks_answer_as_one_process_does() {
 #[test]
 #[ignore = "needs a CUDA card and --features nccl"]
 fn nccl_resumes_sharded_offloaded_or_neither() {
-    a_checkpoint_resumes_wherever_the_state_lives(NCCL_F32, "offload_optimizer", 1e-4);
+    a_checkpoint_resumes_wherever_the_state_lives(NCCL_F32, "offload_optimizer", 1e-5);
 }
 
 #[test]
