@@ -229,7 +229,8 @@ fn the_shipped_sweeps_have_three_seeds_and_the_dictionarys_models_one_size() {
     };
     assert_eq!(["recall", "parity", "needle"].map(|name| sizes(name, "").is_empty()), [false; 3]);
     assert_eq!(sizes("gcide-experts", "--set data.train=train.jsonl").len(), 6);
+    assert_eq!(sizes("gcide-deep", "--set data.train=train.jsonl").len(), 9);
     let gcide = sizes("gcide", "--set data.train=train.jsonl");
     let least = gcide.iter().copied().fold(f64::MAX, f64::min);
-    assert!(gcide.len() == 18 && least > 5e6 && gcide.iter().all(|size| size / least < 1.03), "{gcide:?}");
+    assert!(gcide.len() == 15 && least > 5e6 && gcide.iter().all(|size| size / least < 1.03), "{gcide:?}");
 }
