@@ -22,7 +22,7 @@ use super::layers::{Cost, SlotChange};
 use super::parameters::{Direction, Unit};
 use super::pass::Pass;
 use super::projection::Operand;
-use super::spec::{MixerSpec, MlpSpec};
+use super::spec::MixerSpec;
 use crate::error::{Result, bad_input};
 
 /// The most tokens in a piece of a prompt, which bounds its activations. A card needs more to be busy.
@@ -247,7 +247,7 @@ impl Model {
 
     /// The weights that a step reads only through `Gemm::step`. Experts have kernels of their own.
     fn step_matrices(&self) -> Vec<WeightId> {
-        let has_experts = |layer: usize| matches!(self.spec().layers[layer].mlp, Some(MlpSpec::Experts(_)));
+        let has_experts = |layer: usize| self.spec().layers[layer].experts().is_some();
         let is_dense = |first: &ParameterInfo| {
             first.role == Role::Projection && !(first.name.contains(".mlp.") && first.layer.is_some_and(has_experts))
         };

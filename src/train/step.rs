@@ -16,7 +16,7 @@ use super::optimizer::{Offload, Optimizer, State};
 use crate::data::{Batch, Counts};
 use crate::error::Result;
 use crate::model::objective::Rewards;
-use crate::model::spec::{MlpSpec, ParameterPattern};
+use crate::model::spec::ParameterPattern;
 use crate::model::{Compute, Model};
 use crate::parallel::Group;
 use crate::random::Random;
@@ -127,8 +127,7 @@ impl Stepper {
     /// FP8's scales would count it, and the other objectives know each piece.
     fn padded(&self, batches: &[Batch]) -> Option<Vec<Batch>> {
         let compute = self.model.compute();
-        let has_experts =
-            || self.model.spec().layers.iter().any(|layer| matches!(layer.mlp, Some(MlpSpec::Experts(_))));
+        let has_experts = || self.model.spec().layers.iter().any(|layer| layer.experts().is_some());
         let are_short = batches.iter().all(|batch| batch.inputs.len() < SHORT_BATCH);
         (compute.device.is_cuda() && are_short && !compute.fp8 && self.objective.is_next_token() && !has_experts())
             .then(|| batches.iter().map(|batch| batch.padded(SHORT_BATCH_MULTIPLE)).collect())
