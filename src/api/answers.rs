@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::model::parse_word;
 use super::{EvalOptions, Model};
 use crate::data::config::ReadOptions;
+use crate::data::{Prompting, require_chats};
 use crate::error::{Result, bad_input};
 use crate::generation::config::Match;
 use crate::generation::{Exam, Judge, Progress, Sampling, Tally, Verdict};
@@ -20,6 +21,7 @@ pub struct AnswerOptions {
     kind: Option<String>,
     pattern: Option<String>,
     limit: Option<usize>,
+    system: Option<String>,
     sampling: Sampling,
     read: ReadOptions,
 }
@@ -39,6 +41,11 @@ impl AnswerOptions {
     /// Reads only this many rows, from the start. Default: all.
     pub fn limit(self, rows: usize) -> Self {
         Self { limit: Some(rows), ..self }
+    }
+
+    /// The system message of every chat that has none of its own.
+    pub fn system(self, text: impl ToString) -> Self {
+        Self { system: Some(text.to_string()), ..self }
     }
 
     /// What it leaves open is the same for every model: at most 512 tokens, and the likeliest each time, or a temperature
@@ -90,7 +97,9 @@ impl Model {
             return Err(bad_input!("there is nothing to evaluate on; give at least one data file, and one row"));
         }
         let judge = options.judge()?;
-        let prompts = self.read_prompts(&patterns, &options.read, options.limit)?;
+        let system = options.system.as_deref();
+        let prompts = self.read_prompts(&patterns, &options.read, Prompting { limit: options.limit, system })?;
+        system.map_or(Ok(()), |_| require_chats(&prompts))?;
         let exam = Exam::new(prompts, judge, options.sampling.clone())?;
         let generator = exam.generator(self.network(), &self.description)?;
         let mut progress = Progress::new(exam.prompts.len() * generator.samples());

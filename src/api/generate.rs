@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use super::Model;
 use crate::console::{grouped, warning};
 use crate::data::config::ReadOptions;
-use crate::data::{Prompt, Purpose, Reading, Tokenizer, find_files, read_prompts};
+use crate::data::{Prompt, Prompting, Purpose, Reading, Tokenizer, find_files, read_prompts};
 use crate::error::Result;
 use crate::generation::{Completion, Generator, Sampling};
 
@@ -131,10 +131,10 @@ impl Model {
         &self,
         patterns: &[PathBuf],
         options: &ReadOptions,
-        limit: Option<usize>,
+        prompting: Prompting,
     ) -> Result<Vec<Prompt>> {
         let reading = Reading { tokenizer: self.tokenizer(), options, vocab_size: self.description.spec.vocab_size };
-        let prompts = read_prompts(&find_files(patterns, options, Purpose::Evaluation)?.files, reading, limit)?;
+        let prompts = read_prompts(&find_files(patterns, options, Purpose::Evaluation)?.files, reading, prompting)?;
         let context = self.description.eval_lengths.chat;
         if let Some(long) = prompts.iter().find(|prompt| prompt.ids.len() > context) {
             let tokens = grouped(long.ids.len());

@@ -28,7 +28,7 @@ impl SavedModel {
             Some(adapted) => Some(LoraSpec { quantize, dropout: 0.0, ..adapted.adapter.spec.clone() }),
             None => (quantize.is_some() || holding.only_computes).then(|| LoraSpec::without_adapters(quantize)),
         };
-        let mut model = Model::new(&ModelSpec { lora, ..own.clone() }, compute, &|_| false)?;
+        let mut model = Model::frozen(&ModelSpec { lora, ..own.clone() }, compute)?;
         model.fill("loading weights", &|_| true, &|info| match apart {
             Some(adapted) if info.role == Role::Adapter => {
                 Ok(RowSource::whole(adapted.adapter.tensors[&info.name].clone()))

@@ -26,6 +26,9 @@ pub(super) struct AnswerArgs {
     /// Compares the last match of this regular expression, or that match's first group
     #[arg(long, value_name = "REGEX", requires = "generate", allow_hyphen_values = true)]
     pattern: Option<String>,
+    /// The system message of every chat that has none of its own
+    #[arg(long, value_name = "TEXT", requires = "generate", allow_hyphen_values = true)]
+    system: Option<String>,
     /// Writes a JSON line for each wrong answer to this file
     #[arg(long, value_name = "FILE", requires = "generate")]
     wrong: Option<PathBuf>,
@@ -52,6 +55,7 @@ pub(super) fn run(args: &AnswerArgs, subject: Subject) -> Result<()> {
     let options = args.kind.into_iter().fold(options, AnswerOptions::matching);
     let options = args.pattern.iter().fold(options, AnswerOptions::pattern);
     let options = args.batch.limit.into_iter().fold(options, AnswerOptions::limit);
+    let options = args.system.iter().fold(options, AnswerOptions::system);
     options.judge()?;
     args.wrong.iter().try_for_each(|path| require_writable(path, subject.files))?;
 

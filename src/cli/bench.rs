@@ -181,7 +181,7 @@ fn time_generation(args: &GenerateArgs) -> Result<Value> {
     let compute = recipe.compute()?;
     // As a loaded model is, which keeps no exact copy of its matrices on the host.
     let lora = recipe.spec.lora.clone().unwrap_or(LoraSpec::without_adapters(None));
-    let mut model = Model::new(&ModelSpec { lora: Some(lora), ..recipe.spec.clone() }, &compute, &|_| false)?;
+    let mut model = Model::frozen(&ModelSpec { lora: Some(lora), ..recipe.spec.clone() }, &compute)?;
     model.initialise(recipe.config.seed)?;
     let speeds =
         Workload { batch: args.batch, prompt_tokens: args.prompt_tokens, steps: args.tokens as u64 }.time(&model)?;

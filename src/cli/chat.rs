@@ -16,8 +16,8 @@ use crate::console::{note, stream, write_error};
 use crate::error::{Error, Result, bad_input, failure};
 use crate::generation::StopReason;
 
-const HELP: &str = "A backslash at a line's end goes on in the next. Ctrl-C cuts an answer short, /clear starts afresh, and /exit or \
-                    Ctrl-D ends the chat.";
+const HELP: &str = "A backslash at a line's end goes on in the next. Ctrl-C drops a message or cuts an answer short, /clear \
+                    starts afresh, and /exit or Ctrl-D ends the chat.";
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true, after_help = HELP)]
@@ -95,12 +95,16 @@ pub(super) fn run(args: &ChatArgs) -> Result<()> {
     Ok(())
 }
 
-/// From the terminal's `editor`, or else from a pipe. `None` at the end of the input.
+/// From the terminal's `editor`, or else from a pipe. `None` at the end of the input, and empty if it is dropped.
 fn read_message(mut editor: Option<&mut DefaultEditor>) -> Result<Option<String>> {
     let mut message = String::new();
     loop {
         let line = match &mut editor {
-            Some(editor) => edit_line(editor, if message.is_empty() { "> " } else { "  " })?,
+            Some(editor) => match edit_line(editor, if message.is_empty() { "> " } else { "  " }) {
+                Err(ReadlineError::Interrupted) => return Ok(Some(String::new())),
+                Err(ReadlineError::Eof) => None,
+                line => Some(line.map_err(terminal_failure)?),
+            },
             None => read_line()?,
         };
         let Some(line) = line else { return Ok(Some(message).filter(|text| !text.is_empty() && editor.is_none())) };
@@ -115,12 +119,9 @@ fn read_line() -> Result<Option<String>> {
     io::stdin().lines().next().transpose().map_err(|cause| bad_input!("cannot read standard input: {cause}"))
 }
 
-fn edit_line(editor: &mut DefaultEditor, prompt: &str) -> Result<Option<String>> {
-    match editor.readline(prompt) {
-        Ok(line) => editor.add_history_entry(line.as_str()).map(|_| Some(line)).map_err(terminal_failure),
-        Err(ReadlineError::Eof | ReadlineError::Interrupted) => Ok(None),
-        Err(cause) => Err(terminal_failure(cause)),
-    }
+fn edit_line(editor: &mut DefaultEditor, prompt: &str) -> rustyline::Result<String> {
+    let line = editor.readline(prompt)?;
+    editor.add_history_entry(line.as_str()).map(|_| line)
 }
 
 fn terminal_failure(cause: ReadlineError) -> Error {

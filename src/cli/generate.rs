@@ -3,19 +3,19 @@
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{ArgGroup, Args};
 use serde_json::json;
 
 use super::sampling::{BatchArgs, SamplingArgs};
 use super::{ModelArgs, ReadArgs};
 use crate::api::Model;
 use crate::console::{Quiet, stream};
-use crate::data::{Prompt, PromptForm, Purpose, find_files};
+use crate::data::{Prompt, PromptForm, Prompting, Purpose, find_files, require_chats};
 use crate::error::{Result, bad_input};
 use crate::generation::{Completion, Generator, Observer, Progress, Sampling};
 
 #[derive(Args)]
-#[command(allow_negative_numbers = true)]
+#[command(allow_negative_numbers = true, group = ArgGroup::new("chats").args(["chat", "data"]).multiple(true))]
 pub(super) struct GenerateArgs {
     #[command(flatten)]
     model: ModelArgs,
@@ -39,8 +39,8 @@ pub(super) struct GenerateArgs {
     /// Takes a text as a user's message, applies the chat template, and prints the answer up to the end of its turn
     #[arg(long, conflicts_with = "ids")]
     chat: bool,
-    /// The chat's system message
-    #[arg(long, value_name = "TEXT", requires = "chat", conflicts_with = "data", allow_hyphen_values = true)]
+    /// The system message of --chat, or of every chat of --data that has none of its own
+    #[arg(long, value_name = "TEXT", requires = "chats", allow_hyphen_values = true)]
     system: Option<String>,
     #[command(flatten)]
     read: ReadArgs,
@@ -59,7 +59,10 @@ impl GenerateArgs {
             }
             _ => Ok(prompt),
         };
-        model.read_prompts(&self.data, &self.read.options(), self.batch.limit)?.into_iter().map(as_chat).collect()
+        let prompting = Prompting { limit: self.batch.limit, system: self.system.as_deref() };
+        let prompts = model.read_prompts(&self.data, &self.read.options(), prompting)?;
+        let prompts = prompts.into_iter().map(as_chat).collect::<Result<Vec<_>>>()?;
+        prompting.system.map_or(Ok(()), |_| require_chats(&prompts)).map(|()| prompts)
     }
 }
 

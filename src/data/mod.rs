@@ -58,7 +58,7 @@ pub(crate) use lengths::{Fit, Lengths};
 pub(crate) use mixture::Mixture;
 pub(crate) use prepare::{TokenizerSource, prepare};
 pub(crate) use preview::ShownRow;
-pub(crate) use prompts::{Prompt, PromptForm, read_prompts};
+pub(crate) use prompts::{Prompt, PromptForm, Prompting, read_prompts, require_chats};
 pub(crate) use questions::{Question, read_questions};
 pub(crate) use source::{HeldOutData, Source};
 pub(crate) use tasks::TaskExamples;

@@ -128,8 +128,26 @@ fn text_of(tokenizer: &Tokenizer, ids: &[u32]) -> Result<String, String> {
     text.and_then(|text| Ok(text + &stream.finish()?)).map_err(|cause| cause.to_string())
 }
 
-/// A prompt for each of the first `limit` documents of these files. All are read and checked before any is used.
-pub(crate) fn read_prompts(paths: &[PathBuf], reading: Reading<'_>, limit: Option<usize>) -> Result<Vec<Prompt>> {
+/// A system message would be lost on any other kind of prompt.
+pub(crate) fn require_chats(prompts: &[Prompt]) -> Result<()> {
+    match prompts.iter().find(|prompt| !matches!(prompt.form, PromptForm::Chat { .. })) {
+        Some(other) => Err(bad_input!("{}: the prompt is no chat, so it cannot take a system message", other.source)),
+        None => Ok(()),
+    }
+}
+
+/// How documents become prompts.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Prompting<'a> {
+    /// Only so many are read.
+    pub limit: Option<usize>,
+    /// For the chats that have no system message.
+    pub system: Option<&'a str>,
+}
+
+/// A prompt for each document of these files. All are read and checked before any is used.
+pub(crate) fn read_prompts(paths: &[PathBuf], reading: Reading<'_>, prompting: Prompting) -> Result<Vec<Prompt>> {
+    let Prompting { limit, system } = prompting;
     let mut prompts = Vec::new();
     for path in paths {
         if path.is_dir() {
@@ -138,7 +156,7 @@ pub(crate) fn read_prompts(paths: &[PathBuf], reading: Reading<'_>, limit: Optio
         let mut begun = None;
         let mut documents = 0usize;
         let read = read_documents(path, reading.options, &mut |ReadPiece { content, place, ends_document }| {
-            let content = joined(begun.take(), content);
+            let mut content = joined(begun.take(), content);
             if !ends_document {
                 begun = Some(content);
                 return Ok(());
@@ -147,6 +165,9 @@ pub(crate) fn read_prompts(paths: &[PathBuf], reading: Reading<'_>, limit: Optio
             // The second side of a preference has the same prompt, and the worse answer.
             if reading.options.pairs && documents.is_multiple_of(2) {
                 return Ok(());
+            }
+            if let (Content::Chat(chat), Some(system)) = (&mut content, system) {
+                chat.open_with(system);
             }
             let prompt = checked(reading, content).map_err(|cause| place.error(path, cause))?;
             let source = place.error(path, "").to_string().trim_end_matches(": ").to_owned();

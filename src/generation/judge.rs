@@ -5,11 +5,13 @@ use fancy_regex::Regex;
 use super::config::Match;
 use crate::error::{Result, bad_input};
 
-/// A sign counts only where it cannot be a hyphen or a subtraction. Commas count only between groups of three digits.
+/// A sign counts only where it cannot be a hyphen or a subtraction. Commas, and the spaces that are made for it, count only
+/// between groups of three digits.
 const NUMBER: &str = r"(?x)
     (?<sign> (?<! [\w)\]] ) [-−] [$€£]? )?
-    (?: (?<whole> [0-9]{1,3} (?: ,[0-9]{3} )+ (?! [0-9] ) | [0-9]+ ) | (?<! [\w.] ) (?= \.[0-9] ) )
+    (?: (?<whole> [0-9]{1,3} (?: [,\u00a0\u2009\u202f] [0-9]{3} )+ (?! [0-9] ) | [0-9]+ ) | (?<! [\w.] ) (?= \.[0-9] ) )
     (?: \. (?<decimals> [0-9]+ ) )?
+    (?: [eE] (?<exponent> [-+]? [0-9]{1,3} ) (?! \w ) )?
     (?<divisor> / [0-9]+ )?";
 
 pub(crate) enum Judge {
@@ -58,9 +60,10 @@ impl Judge {
             return Ok(Some(group.map_or(&groups[0], |group| group.as_str()).trim().to_owned()));
         }
         let part = |name| groups.name(name).map_or("", |group| group.as_str());
-        let whole = part("whole").replace(',', "");
+        let whole = String::from_iter(part("whole").chars().filter(char::is_ascii_digit));
+        let (whole, decimals) = shifted(&whole, part("decimals"), part("exponent").parse().unwrap_or(0));
         let whole = Some(whole.trim_start_matches('0')).filter(|digits| !digits.is_empty()).unwrap_or("0");
-        let decimals = part("decimals").trim_end_matches('0');
+        let decimals = decimals.trim_end_matches('0');
         let point = if decimals.is_empty() { "" } else { "." };
         let sign = if part("sign").is_empty() || (whole == "0" && decimals.is_empty()) { "" } else { "-" };
         Ok(Some(format!("{sign}{whole}{point}{decimals}{}", part("divisor"))))
@@ -69,12 +72,29 @@ impl Judge {
     /// The key of a row's own answer. One that a pattern does not match is taken to be the key itself, as `42` is for
     /// `\\boxed\{(.*)\}`.
     pub(super) fn expected_key(&self, answer: &str) -> Result<String, String> {
+        // A comma with a space after it makes a list.
+        let is_numeral = |sign: char| sign.is_ascii_digit() || " ,.-−".contains(sign);
+        let is_all_digits = answer.trim().chars().all(is_numeral) && !answer.contains(", ");
+        if matches!(self, Self::Number(number) if is_all_digits && number.find_iter(answer).count() > 1) {
+            return Err(format!(
+                "the row's answer `{}` may be one number or several; write one as 1234.5 or 1,234.5",
+                answer.trim()
+            ));
+        }
         match self.key(answer)? {
             Some(key) => Ok(key),
             None if self.kind() == Match::Regex => Ok(answer.trim().to_owned()),
             None => Err("the row's answer holds no number".to_owned()),
         }
     }
+}
+
+/// The digits before and after the point, once it has moved `exponent` places to the right.
+fn shifted(whole: &str, decimals: &str, exponent: isize) -> (String, String) {
+    let zeros = "0".repeat(exponent.unsigned_abs());
+    let mut digits = format!("{zeros}{whole}{decimals}{zeros}");
+    let decimals = digits.split_off((zeros.len() + whole.len()).saturating_add_signed(exponent));
+    (digits, decimals)
 }
 
 #[cfg(test)]
@@ -100,13 +120,18 @@ mod tests {
             ("done.25", "25"),
             ("007", "7"),
             ("-0.0", "0"),
+            ("1E+03", "1000"),
+            ("-2.5e-3 m", "-0.0025"),
+            ("12.345e1", "123.45"),
+            ("1\u{202f}000", "1000"),
             ("3/4 of it", "3/4"),
             ("12345678901234567891", "12345678901234567891"),
         ] {
             assert_eq!(judge.key(answer).unwrap().as_deref(), Some(key), "{answer}");
         }
         assert_eq!(judge.key("none - at all.").unwrap(), None);
-        assert!(judge.expected_key("Paris").is_err());
+        assert!(["Paris", "1,5", "1 000", "1.000,5"].iter().all(|answer| judge.expected_key(answer).is_err()));
+        assert_eq!(judge.expected_key(" -1,000.5.").unwrap(), "-1000.5");
     }
 
     #[test]

@@ -84,7 +84,7 @@ impl Exam {
             if prompts.is_empty() {
                 return Err(bad_input!(
                     "{first}: no row has an answer to judge by; that needs a prompt with a completion, or a chat that \
-                     ends with the assistant's text"
+                     ends with the assistant's text. `data.completion_field` can name another field"
                 ));
             }
             let skipped = grouped(all - prompts.len());

@@ -4,23 +4,24 @@ use std::collections::HashSet;
 use std::sync::{Mutex, PoisonError};
 
 use candle_core::Tensor;
-use hybrid_ops::Documents;
+use hybrid_ops::{Documents, backend};
 
-use super::compute::Compute;
-use super::declaration::ParameterInfo;
+use super::compute::{Compute, GIB};
+use super::declaration::{ParameterInfo, Role};
 use super::head::ChunkedHead;
 use super::layers::{NamedTensors, pool_metrics};
-use super::network::Network;
+use super::network::{Network, parameter_list};
 use super::objective::{Objective, token_losses};
 use super::offload::HostInputs;
 use super::parameters::{Direction, Lender, Parameters, Storage, Unit};
 use super::pass::{DropoutMasks, Pass, on_host};
 use super::projection::Operand;
+use super::quantised::bytes_an_element;
 use super::rope::RopeTables;
 use super::stack::{Keeping, Stack};
 use crate::data::Batch;
-use crate::error::Result;
-use crate::model::spec::ModelSpec;
+use crate::error::{Result, bad_input};
+use crate::model::spec::{ModelSpec, Quantization};
 use crate::random::Random;
 
 /// For a model that no run's plan sets up, as in `eval`. Pieces this long cost no speed, and a row that was trained in
@@ -47,7 +48,33 @@ impl Model {
         Self::stored(spec, compute, trainable, &Storage::default())
     }
 
-    /// The same, sharded or offloaded. All ranks of a sharded model must make it, and set its weights, together.
+    /// With nothing to train. It is refused at once if its weights alone cannot fit the device.
+    pub(crate) fn frozen(spec: &ModelSpec, compute: &Compute) -> Result<Self> {
+        let bytes_with = |format: Option<Quantization>| -> f64 {
+            let each = |info: &ParameterInfo| match format.filter(|_| info.role == Role::Projection) {
+                Some(format) => bytes_an_element(format),
+                None => compute.dtype.size_in_bytes() as f64,
+            };
+            parameter_list(spec).iter().map(|info| info.elements() as f64 * each(info)).sum()
+        };
+        let format = spec.lora.as_ref().and_then(|lora| lora.quantize);
+        let needed = bytes_with(format);
+        let free = backend::device_memory(&compute.device)?.map_or(f64::INFINITY, |memory| memory.available as f64);
+        if needed <= free {
+            return Self::new(spec, compute, &|_| false);
+        }
+        let smallest = bytes_with(Some(Quantization::Trellis));
+        let remedy = format!("; they would take {:.1} with `--quantize tcq4`", smallest / GIB);
+        Err(bad_input!(
+            "the model's weights take {:.1} GiB, and {:.1} are free ({}){}",
+            needed / GIB,
+            free / GIB,
+            compute.device_name(),
+            if smallest <= free { remedy.as_str() } else { "" }
+        ))
+    }
+
+    /// As [`Self::new`], sharded or offloaded. All ranks of a sharded model must make it, and set its weights, together.
     pub(crate) fn stored(
         spec: &ModelSpec,
         compute: &Compute,

@@ -9,7 +9,7 @@ use super::config::RunConfig;
 use super::ranks::Ranks;
 use crate::checkpoint::ModelDescription;
 use crate::data::config::{HeldOut, Validation};
-use crate::data::{Purpose, Reading, find_files, read_prompts};
+use crate::data::{Prompting, Purpose, Reading, find_files, read_prompts};
 use crate::error::{Result, bad_input};
 use crate::generation::{Exam, Judge, Sampling, Tally};
 use crate::model::Model;
@@ -43,7 +43,11 @@ impl AnswerValidation {
         let options = &config.data.options;
         let patterns = patterns_of(config.data.valid.as_ref(), answers.set.as_deref())?;
         let reading = Reading { tokenizer: &description.tokenizer, options, vocab_size: description.spec.vocab_size };
-        let prompts = read_prompts(&find_files(patterns, options, Purpose::Validation)?.files, reading, answers.limit)?;
+        let prompts = read_prompts(
+            &find_files(patterns, options, Purpose::Validation)?.files,
+            reading,
+            Prompting { limit: answers.limit, system: None },
+        )?;
         let sampling = Sampling::default().max_tokens(answers.max_tokens).batch(answers.batch);
         let exam = Exam::new(prompts, judge, answers.stop.iter().fold(sampling, Sampling::stop))?;
         Ok(Some(Self { exam, description: description.clone(), batch: answers.batch }))

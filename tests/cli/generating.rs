@@ -193,3 +193,37 @@ fn bench_generate_gives_both_speeds() {
     assert_eq!([&report["batch"], &report["prompt_tokens"]], [2, 512]);
     assert!(["tokens_per_s", "prompt_tokens_per_s"].iter().all(|key| report[key].as_f64().unwrap() > 0.0), "{report}");
 }
+
+#[test]
+fn a_system_message_opens_the_chats_that_have_none() {
+    let sandbox = Sandbox::new();
+    sandbox.train("run", "--stop-after 0");
+    let message = |role, content| json!({"role": role, "content": content});
+    let own = json!([message("system", "Own"), message("user", "b")]);
+    sandbox.write("chats.jsonl", lines([pair("a", "1"), json!({"messages": own})]));
+    let opened = json!([message("system", "Brief"), message("user", "a")]);
+    let rows = parsed(&sandbox.run("generate run --data chats.jsonl --system Brief --max-tokens 1").stdout);
+    assert_eq!(column(&rows, "prompt"), json!([opened, own]));
+    sandbox.run("eval run --data chats.jsonl --generate --system Brief --max-tokens 1 --wrong wrong.jsonl");
+    let wrong = parsed(&String::from_utf8(sandbox.read("wrong.jsonl")).unwrap());
+    assert_eq!([&wrong[0]["prompt"], &wrong[0]["answer"]], [&opened, &json!("1")]);
+    sandbox.assert_refused("generate run --data valid.jsonl --system Brief", "valid.jsonl:1: the prompt is no chat");
+    sandbox.assert_refused("generate run --prompt a --system Brief", "--chat");
+}
+
+#[test]
+fn an_error_in_the_data_names_the_flags_that_would_read_it() {
+    let sandbox = Sandbox::new();
+    sandbox.train("run", "--stop-after 0");
+    sandbox.write("sums.jsonl", lines([json!({"question": "a", "answer": "1"})]));
+    sandbox.assert_refused("eval run --data sums.jsonl --generate", "`--prompt-field` and `--completion-field`");
+    sandbox
+        .run("eval run --data sums.jsonl --generate --prompt-field question --completion-field answer --max-tokens 1");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn weights_that_cannot_fit_are_refused_before_any_is_made() {
+    let huge = "--set model={width=65536,repeat=200} --set layer.gdn.mlp.hidden=65536";
+    Sandbox::new().assert_refused(&format!("bench generate --config tiny.toml {huge}"), "the model's weights take");
+}

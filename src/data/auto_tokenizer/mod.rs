@@ -110,7 +110,7 @@ fn complete(
         static NOTED: Once = Once::new();
         let file = file.display();
         NOTED.call_once(|| {
-            note!("text is split as transformers does it, and not as in {file}; `data.tokenizer` can name that file")
+            note!("text is split as transformers does it, which differs from {file}; to train with that, set `data.tokenizer`")
         });
     }
     Ok(file.is_none() || has_other_rules || added_tokens(model) != tokens_before)

@@ -41,6 +41,15 @@ pub(in crate::data) struct Target {
 }
 
 impl Chat {
+    /// Puts a system message first, unless it has one there.
+    pub(in crate::data) fn open_with(&mut self, system: &str) {
+        if self.messages.first().is_none_or(|first| first["role"] != SYSTEM) {
+            let fields = [("role", SYSTEM), ("content", system)];
+            self.messages.insert(0, fields.into_iter().map(|(key, text)| (key.to_owned(), text.into())).collect());
+            self.targets.iter_mut().for_each(|target| target.message += 1);
+        }
+    }
+
     /// From (role, content) pairs, with no targets.
     pub(super) fn of_texts(messages: &[(&str, &str)]) -> Result<Self, String> {
         if !(1..=MAX_MESSAGES).contains(&messages.len()) {
