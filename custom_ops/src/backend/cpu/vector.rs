@@ -51,6 +51,19 @@ pub(crate) trait Lanes: Simd {
         Vector { simd: self, lanes } + first as i32 as f32
     }
 
+    /// `(byte >> shift & mask) ^ flipped` for the first of `bytes`. They become floats as the low bits of 2^23.
+    #[inline(always)]
+    fn load_bits(self, bytes: &[u8], shift: u32, mask: u32, flipped: u32) -> Vector<Self> {
+        let mut lanes = self.splat_u32s(0);
+        let words: &mut [u32] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut lanes));
+        for (word, &byte) in words.iter_mut().zip(&bytes[..Self::F32_LANES]) {
+            *word = u32::from(byte);
+        }
+        let lanes = self.wrapping_dyn_shr_u32s(lanes, self.splat_u32s(shift));
+        let lanes = self.xor_u32s(self.and_u32s(lanes, self.splat_u32s(mask)), self.splat_u32s(0x4b00_0000 | flipped));
+        Vector { simd: self, lanes: bytemuck::cast(lanes) } - (1 << 23) as f32
+    }
+
     /// The lanes from `at` on; those past the row's end are zero.
     #[inline(always)]
     fn load(self, row: Row, at: usize) -> Vector<Self> {

@@ -137,7 +137,7 @@ pub(super) struct StoredRows<'a> {
 impl StoredRows<'_> {
     pub fn expand(&self, row: usize, out: Row) {
         let bytes = &self.bytes[row * self.row_bytes..][..self.row_bytes];
-        vectorized!(|_simd| expand_row(self.format, bytes, self.scales, out));
+        vectorized!(|simd| expand_row(simd, self.format, bytes, self.scales, out));
     }
 }
 
@@ -184,24 +184,22 @@ fn levels_by_column(block: &Block) -> Square {
 }
 
 #[inline(always)]
-fn expand_row(format: Format, bytes: &[u8], scales: &[f32], out: Row) {
+fn expand_row<S: Simd>(simd: S, format: Format, bytes: &[u8], scales: &[f32], out: Row) {
     match format {
         Format::Q8 => {
             for (bytes, out) in bytes.as_chunks::<34>().0.iter().zip(out.as_chunks::<32>().0) {
-                let bytes = *bytes;
-                let step = step_of(&bytes);
-                for (out, &code) in out.iter().zip(&bytes[2..]) {
-                    out.set(f32::from(code as i8) * step);
+                let step = step_of(bytes);
+                for at in simd.steps(32) {
+                    ((simd.load_bits(&bytes[2 + at..], 0, 255, 128) - 128.0) * step).store(out, at);
                 }
             }
         }
         Format::Q4 => {
             for (bytes, out) in bytes.as_chunks::<18>().0.iter().zip(out.as_chunks::<32>().0) {
-                let bytes = *bytes;
-                let step = step_of(&bytes);
-                for (at, &codes) in bytes[2..].iter().enumerate() {
-                    out[at].set((f32::from(codes & 15) - 8.0) * step);
-                    out[at + 16].set((f32::from(codes >> 4) - 8.0) * step);
+                let step = step_of(bytes);
+                for at in simd.steps(32) {
+                    let codes = simd.load_bits(&bytes[2 + at % 16..], at as u32 / 16 * 4, 15, 0);
+                    ((codes - 8.0) * step).store(out, at);
                 }
             }
         }
