@@ -5,7 +5,6 @@
 //! (Müller et al., "SINQ", arXiv:2509.22944).
 
 use std::ops::Range;
-use std::sync::{Arc, PoisonError, RwLock};
 
 use candle_core::{DType, Result, Tensor};
 use hybrid_ops::backend;
@@ -47,7 +46,8 @@ pub(super) fn row_bytes(format: Quantization, columns: usize) -> usize {
 #[cfg(test)]
 pub(crate) fn as_quantised(matrix: &Tensor, format: Quantization) -> Result<Tensor> {
     let (rows, columns) = matrix.dims2()?;
-    let plain = QuantisedMatrix::zeros(rows, columns, format, &super::tests::on_cpu(DType::F32, Kernels::Candle))?;
+    let plain =
+        QuantisedMatrix::zeros([rows, columns], &[0], format, &super::tests::on_cpu(DType::F32, Kernels::Candle))?;
     plain.fit_columns(&(0..rows), matrix)?;
     plain.set_rows(&(0..rows), matrix)?;
     plain.expanded(DType::F32)
@@ -75,17 +75,24 @@ pub(super) struct QuantisedMatrix {
     /// `[rows, row_bytes]`
     bytes: Tensor,
     /// Each parameter's first row and its f32 scales, from the top. They hold down to the next entry's row.
-    column_scales: Arc<RwLock<Vec<(usize, Tensor)>>>,
+    column_scales: Vec<(usize, Tensor)>,
 }
 
 impl QuantisedMatrix {
-    pub fn zeros(rows: usize, columns: usize, format: Quantization, compute: &Compute) -> Result<Self> {
+    /// Its parameters begin at `first_rows`. Their scales get their place now: made later, between the large temporaries of
+    /// loading, each would split a card's free memory.
+    pub fn zeros(
+        [rows, columns]: [usize; 2],
+        first_rows: &[usize],
+        format: Quantization,
+        compute: &Compute,
+    ) -> Result<Self> {
         let Compute { device, kernels, .. } = compute;
         let row_bytes = row_bytes(format, columns);
         let bytes = backend::zeros(&[rows.max(1), row_bytes], DType::U8, device)?.narrow(0, 0, rows)?;
-        let ones = || Ok((0, Tensor::from_vec(vec![1f32; columns], columns, device)?));
-        let scales = blocks(format).has_column_scales().then(ones).into_iter().collect::<Result<_>>()?;
-        Ok(Self { format, columns, kernels: *kernels, bytes, column_scales: Arc::new(RwLock::new(scales)) })
+        let ones = |&first_row: &usize| Ok((first_row, Tensor::from_vec(vec![1f32; columns], columns, device)?));
+        let scaled = first_rows.iter().filter(|_| blocks(format).has_column_scales());
+        Ok(Self { format, columns, kernels: *kernels, bytes, column_scales: scaled.map(ones).collect::<Result<_>>()? })
     }
 
     /// The same matrix, with all its rows in `bytes`.
@@ -99,21 +106,15 @@ impl QuantisedMatrix {
 
     /// Chooses the column scales of the parameter in `rows` from a `sample` of its rows. All its rows must be set after.
     pub fn fit_columns(&self, rows: &Range<usize>, sample: &Tensor) -> Result<()> {
-        if !self.has_column_scales() {
+        let Some((_, scales)) = self.column_scales.iter().find(|(first_row, _)| *first_row == rows.start) else {
             return Ok(());
-        }
+        };
         // Each row counts the same, whatever its size.
         let squares = self.in_f32(sample)?.sqr()?;
         let shares = squares.broadcast_div(&(squares.mean_keepdim(1)? + f64::from(f32::MIN_POSITIVE))?)?;
         let sizes = shares.mean(0)?.sqrt()?.clamp(MOST_COLUMN_SCALE.recip(), MOST_COLUMN_SCALE)?;
         // Rounded, so that devices which add in other orders seldom differ.
-        let scales = sizes.to_dtype(DType::BF16)?.to_dtype(DType::F32)?;
-        let mut all = self.column_scales.write().unwrap_or_else(PoisonError::into_inner);
-        match all.binary_search_by_key(&rows.start, |(first_row, _)| *first_row) {
-            Ok(index) => all[index].1 = scales,
-            Err(index) => all.insert(index, (rows.start, scales)),
-        }
-        Ok(())
+        backend::assign(scales, &sizes.to_dtype(DType::BF16)?.to_dtype(DType::F32)?)
     }
 
     /// The bytes of the rows from `first_row` on. `values` may have any type and device.
@@ -175,7 +176,7 @@ impl QuantisedMatrix {
 
     /// `rows`, cut wherever the column scales change.
     fn runs(&self, rows: &Range<usize>) -> Vec<(Range<usize>, Option<Tensor>)> {
-        let all = self.column_scales.read().unwrap_or_else(PoisonError::into_inner);
+        let all = &self.column_scales;
         if all.is_empty() {
             return vec![(rows.clone(), None)];
         }

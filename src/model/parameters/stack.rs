@@ -69,6 +69,12 @@ impl<'a> Stack<'a> {
         }
     }
 
+    /// Zeros, with room for `rows` of its rows.
+    pub fn quantised(&self, rows: usize, format: Quantization, compute: &Compute) -> Result<QuantisedMatrix> {
+        let first_rows = Vec::from_iter(self.parts.iter().map(|part| part.rows.start));
+        QuantisedMatrix::zeros([rows, self.row_length], &first_rows, format, compute)
+    }
+
     pub fn has_trained_part(&self) -> bool {
         self.parts.iter().any(|part| part.is_trained)
     }

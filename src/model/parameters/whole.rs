@@ -7,7 +7,6 @@ use super::layout::{Layout, Plan, part};
 use super::parameter::{Parameter, Store};
 use super::stack::{Part, Stack};
 use crate::error::Result;
-use crate::model::quantised::QuantisedMatrix;
 
 /// Merged matrices must stay together, so one trainable part brings the others into the flat buffers.
 pub(super) fn lay_out(plan: &Plan) -> Result<Layout> {
@@ -20,7 +19,7 @@ pub(super) fn lay_out(plan: &Plan) -> Result<Layout> {
             layout.list.extend_from_slice(parameters);
             layout.views.push(views.clone());
         } else if let Some(format) = stack.format {
-            let matrix = Arc::new(QuantisedMatrix::zeros(stack.rows, stack.row_length, format, compute)?);
+            let matrix = Arc::new(stack.quantised(stack.rows, format, compute)?);
             for own in &stack.parts {
                 let store = Store::Quantised { matrix: matrix.clone(), rows: own.rows.clone(), bytes: None };
                 add(&mut layout, plan, own, None, store);

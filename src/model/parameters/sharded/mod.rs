@@ -217,7 +217,7 @@ fn gathered_matrix(
     let bytes = place.value.reshape((stack.rows, place.row_length))?;
     let matrix = match lent {
         Some(lent) => lent.over(bytes),
-        None => QuantisedMatrix::zeros(0, stack.row_length, format, compute)?.over(bytes),
+        None => stack.quantised(0, format, compute)?.over(bytes),
     };
     Ok(Some(Arc::new(matrix)))
 }
