@@ -24,6 +24,15 @@ pub(crate) fn fetch_row(row: Row) {
     }
 }
 
+/// Asks for as many bytes as `stretch` has, a page further on, for a reader that goes from one such stretch to the next.
+#[inline(always)]
+pub(crate) fn fetch_after(stretch: &[u8]) {
+    const PAGE: usize = 4096;
+    for at in (0..stretch.len()).step_by(size_of::<[f32; LINE]>()) {
+        prefetch(stretch.as_ptr().wrapping_add(PAGE + at).cast());
+    }
+}
+
 /// Walks over the rows of some matrices, in a given number of even instalments.
 pub(super) struct Fetcher<'a> {
     matrices: &'a [Matrix<'a>],

@@ -20,7 +20,7 @@ mod vector;
 
 pub(crate) use bf16::Bf16Unit;
 pub(crate) use dots::{Bf16Rows, DOT_STREAMS, DotRows, dots};
-pub(crate) use fetch::{fetch, fetch_row};
+pub(crate) use fetch::{fetch, fetch_after, fetch_row};
 pub use level::Level;
 pub(crate) use level::{once, vectorized};
 pub(crate) use matrix::{Matrix, Operand, Row};

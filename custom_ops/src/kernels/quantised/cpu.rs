@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use super::trellis::{self, BEND, Block, CANDIDATES, LENGTH, MIDDLE, SLOPE, Square};
 use super::{Expand, Format, Quantise};
 use crate::backend::assign;
-use crate::backend::cpu::{Lanes, Level, Matrix, Row, Simd, for_row_blocks, vectorized};
+use crate::backend::cpu::{Lanes, Level, Matrix, Row, Simd, fetch_after, for_row_blocks, vectorized};
 
 pub(super) fn quantise(op: &Quantise, bytes: &Tensor) -> Result<()> {
     assign(bytes, &quantised(op)?)
@@ -137,6 +137,7 @@ pub(super) struct StoredRows<'a> {
 impl StoredRows<'_> {
     pub fn expand(&self, row: usize, out: Row) {
         let bytes = &self.bytes[row * self.row_bytes..][..self.row_bytes];
+        fetch_after(bytes);
         vectorized!(|simd| expand_row(simd, self.format, bytes, self.scales, out));
     }
 }
