@@ -7,7 +7,7 @@ use crate::console::warning;
 use crate::error::Result;
 use crate::lora::require_quantisable;
 use crate::model::spec::{LoraSpec, ModelSpec, Quantization};
-use crate::model::{Compute, GIB, Model, Role, RowSource, parameter_list};
+use crate::model::{Compute, GIB, Model, Role, RowSource};
 
 /// How a loaded model holds its matrices.
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,19 +42,18 @@ impl SavedModel {
     /// The format in which an adapter's run kept its base, if the device has no room for the exact one.
     fn format_if_too_large(&self, compute: &Compute) -> Option<Quantization> {
         /// Beside the weights, for a pass.
-        const WORKING_BYTES: u64 = 1 << 30;
+        const WORKING_BYTES: f64 = GIB;
         let format = self.adapted()?.adapter.spec.quantize?;
-        let elements: usize = parameter_list(&self.description.spec).iter().map(|info| info.elements()).sum();
-        let bytes = (elements * compute.dtype.size_in_bytes()) as u64;
-        let available = backend::device_memory(&compute.device).ok()??.available;
+        let bytes = Model::frozen_bytes(&self.description.spec, None, compute);
+        let available = backend::device_memory(&compute.device).ok()??.available as f64;
         if bytes + WORKING_BYTES.min(bytes) <= available {
             return None;
         }
         warning!(
             "the exact base takes {:.1} GiB, and {} has {:.1} GiB free, so it is kept in {format}, as it was in training",
-            bytes as f64 / GIB,
+            bytes / GIB,
             compute.device_name(),
-            available as f64 / GIB
+            available / GIB
         );
         Some(format)
     }

@@ -13,8 +13,9 @@ use crate::console::output;
 use crate::error::{Result, bad_input};
 use crate::generation::benchmark::Workload;
 use crate::generation::config::MAX_BATCH;
+use crate::lora::require_quantisable;
 use crate::model::compute_choice::KernelChoice;
-use crate::model::spec::{LoraSpec, ModelSpec};
+use crate::model::spec::{LoraSpec, ModelSpec, Quantization};
 use crate::model::{Compute, GIB, Model};
 use crate::train::benchmark::Benchmark;
 use crate::train::speed::peak_flops;
@@ -92,6 +93,9 @@ pub(super) struct GenerateArgs {
     /// The new tokens to time in each sequence
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = up_to(1 << 24))]
     tokens: usize,
+    /// Keeps the projections quantised, as `generate --quantize` does: tcq4, q8_0 or q4_0
+    #[arg(long, value_name = "FORMAT")]
+    quantize: Option<Quantization>,
     /// Also lists the time of each kernel in one step
     #[arg(long)]
     profile: bool,
@@ -181,6 +185,8 @@ fn time_generation(args: &GenerateArgs) -> Result<Value> {
     let compute = recipe.compute()?;
     // As a loaded model is, which keeps no exact copy of its matrices on the host.
     let lora = recipe.spec.lora.clone().unwrap_or(LoraSpec::without_adapters(None));
+    let lora = LoraSpec { quantize: args.quantize.or(lora.quantize), ..lora };
+    args.quantize.map_or(Ok(()), |format| require_quantisable(&recipe.spec, format, "quantize"))?;
     let mut model = Model::frozen(&ModelSpec { lora: Some(lora), ..recipe.spec.clone() }, &compute)?;
     model.initialise(recipe.config.seed)?;
     let speeds =

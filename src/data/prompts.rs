@@ -137,7 +137,7 @@ pub(crate) fn require_chats(prompts: &[Prompt]) -> Result<()> {
 }
 
 /// How documents become prompts.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Prompting<'a> {
     /// Only so many are read.
     pub limit: Option<usize>,

@@ -8,8 +8,9 @@ use hybrid_ops::kernels::Kernels;
 use hybrid_ops::kernels::draw::{Distribution, Draw};
 use hybrid_ops::kernels::fp8::COLUMN_MULTIPLE;
 
+use super::quantised::bytes_an_element;
 pub(super) use crate::model::spec::Init;
-use crate::model::spec::LoraSpec;
+use crate::model::spec::{LoraSpec, Quantization};
 use crate::random::Random;
 
 #[derive(Clone, Debug)]
@@ -53,6 +54,16 @@ const MOST_NATS_A_STEP: f64 = 5.0;
 impl ParameterInfo {
     pub(crate) fn elements(&self) -> usize {
         self.shape.iter().fold(1, |count, &dim| dim.saturating_mul(count))
+    }
+
+    /// In the form that kernels read: a projection in `format`, another matrix in `matrix_bytes` an element, a vector in f32.
+    pub(crate) fn stored_bytes(&self, format: Option<Quantization>, matrix_bytes: f64) -> f64 {
+        let of_element = match format {
+            Some(format) if self.role == Role::Projection => bytes_an_element(format),
+            _ if self.is_matrix => matrix_bytes,
+            _ => size_of::<f32>() as f64,
+        };
+        of_element * self.elements() as f64
     }
 
     /// Whether it holds a matrix for each expert, even if there is only one.

@@ -7,7 +7,7 @@ use candle_core::Tensor;
 use hybrid_ops::{Documents, backend};
 
 use super::compute::{Compute, GIB};
-use super::declaration::{ParameterInfo, Role};
+use super::declaration::ParameterInfo;
 use super::head::ChunkedHead;
 use super::layers::{NamedTensors, pool_metrics};
 use super::network::{Network, parameter_list};
@@ -16,7 +16,6 @@ use super::offload::HostInputs;
 use super::parameters::{Direction, Lender, Parameters, Storage, Unit};
 use super::pass::{DropoutMasks, Pass, on_host};
 use super::projection::Operand;
-use super::quantised::bytes_an_element;
 use super::rope::RopeTables;
 use super::stack::{Keeping, Stack};
 use crate::data::Batch;
@@ -48,15 +47,14 @@ impl Model {
         Self::stored(spec, compute, trainable, &Storage::default())
     }
 
+    /// What the weights of [`Self::frozen`] take on the device, with the projections in `format`.
+    pub(crate) fn frozen_bytes(spec: &ModelSpec, format: Option<Quantization>, compute: &Compute) -> f64 {
+        parameter_list(spec).iter().map(|info| info.stored_bytes(format, compute.dtype.size_in_bytes() as f64)).sum()
+    }
+
     /// With nothing to train. It is refused at once if its weights alone cannot fit the device.
     pub(crate) fn frozen(spec: &ModelSpec, compute: &Compute) -> Result<Self> {
-        let bytes_with = |format: Option<Quantization>| -> f64 {
-            let each = |info: &ParameterInfo| match format.filter(|_| info.role == Role::Projection) {
-                Some(format) => bytes_an_element(format),
-                None => compute.dtype.size_in_bytes() as f64,
-            };
-            parameter_list(spec).iter().map(|info| info.elements() as f64 * each(info)).sum()
-        };
+        let bytes_with = |format| Self::frozen_bytes(spec, format, compute);
         let format = spec.lora.as_ref().and_then(|lora| lora.quantize);
         let needed = bytes_with(format);
         let free = backend::device_memory(&compute.device)?.map_or(f64::INFINITY, |memory| memory.available as f64);

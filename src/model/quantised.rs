@@ -34,7 +34,7 @@ pub(crate) fn block_length(format: Quantization) -> usize {
 }
 
 /// Without column scales, which take as much as seven more rows of each parameter.
-pub(crate) fn bytes_an_element(format: Quantization) -> f64 {
+pub(super) fn bytes_an_element(format: Quantization) -> f64 {
     blocks(format).block_bytes() as f64 / block_length(format) as f64
 }
 

@@ -6,7 +6,7 @@ use super::plan::{Given, Placement};
 use super::workload::{DeviceKind, Target, WIDE_BYTES, Workload, quantization};
 use crate::error::{Result, bad_input};
 use crate::model::spec::Quantization;
-use crate::model::{Network, ParameterInfo, Role, quantised};
+use crate::model::{Network, ParameterInfo, Role};
 use crate::train::optimizer::{STAGES, STRETCH, method_for};
 
 /// Shards are padded, and small parameters are not worth splitting.
@@ -57,12 +57,7 @@ fn elements(parts: &[ParameterInfo]) -> f64 {
 
 /// Of a weight that is not in the flat buffers, or of the form of any weight that kernels read.
 fn stored_bytes(parts: &[ParameterInfo], quantize: Option<Quantization>, target: Target) -> f64 {
-    let of_element = match quantize {
-        Some(format) if parts[0].role == Role::Projection => quantised::bytes_an_element(format),
-        _ if parts[0].is_matrix => target.activation_bytes,
-        _ => WIDE_BYTES,
-    };
-    of_element * elements(parts)
+    parts.iter().map(|part| part.stored_bytes(quantize, target.activation_bytes)).sum()
 }
 
 /// The largest token table and twice the largest block, where each weight takes `bytes`.

@@ -9,34 +9,41 @@ use candle_core::{CpuStorage, Result, Storage, Tensor, bail};
 use half::bf16;
 
 use super::fetch::prefetch;
-use super::{Matrix, Simd, vectorized};
+use super::scratch::LINE;
+use super::{Lanes, Matrix, Scratch, Simd, parallel, threads_for, vectorized};
 
 /// The rows of B in a tile.
 pub(crate) const DOT_STREAMS: usize = 4;
 /// How far ahead each run is asked for. The processor's own prefetcher stops at the end of a page.
 const AHEAD_BYTES: usize = 2048;
+/// The values that B stores together, as a quantised format does beside their step.
+pub(crate) const DOT_BLOCK: usize = 32;
+/// Enough to even out a thread that starts late. More would shorten the runs of memory that the prefetcher follows.
+const TASKS_A_THREAD: usize = 4;
+/// The most rows of B in a task, so that no thread waits long for the last one.
+const TASK_ROWS: usize = 512;
 
-/// The rows of B, in f32 or in bf16. Equal values give equal bits in either.
+/// The rows of B, in f32, in bf16 or quantised. Equal values give equal bits in each.
 pub(crate) trait DotRows: Copy + Sync {
-    type Element;
+    /// Of [`DOT_BLOCK`] values.
+    const BLOCK_BYTES: usize;
 
     /// (rows, columns)
     fn dims(self) -> (usize, usize);
 
     fn part(self, rows: Range<usize>) -> Self;
 
-    /// The first element of a row.
-    fn start_of(self, row: usize) -> *const Self::Element;
+    fn start_of(self, row: usize) -> *const u8;
 
-    /// `count` elements, and zeros after them.
+    /// `count` values of a block from `at` on, and zeros after them.
     ///
     /// # Safety
-    /// As for [`add_products`].
-    unsafe fn load<S: Simd>(simd: S, from: *const Self::Element, count: usize) -> S::f32s;
+    /// The block has those values, which nothing writes meanwhile, and `count` is at most a vector.
+    unsafe fn load<S: Simd>(self, simd: S, block: *const u8, at: usize, count: usize) -> S::f32s;
 }
 
 impl DotRows for Matrix<'_> {
-    type Element = f32;
+    const BLOCK_BYTES: usize = DOT_BLOCK * size_of::<f32>();
 
     #[inline(always)]
     fn dims(self) -> (usize, usize) {
@@ -48,14 +55,15 @@ impl DotRows for Matrix<'_> {
     }
 
     #[inline(always)]
-    fn start_of(self, row: usize) -> *const f32 {
+    fn start_of(self, row: usize) -> *const u8 {
         self.row(row).as_ptr().cast()
     }
 
     #[inline(always)]
-    unsafe fn load<S: Simd>(simd: S, from: *const f32, count: usize) -> S::f32s {
+    unsafe fn load<S: Simd>(self, simd: S, block: *const u8, at: usize, count: usize) -> S::f32s {
         // SAFETY: as the caller promises.
         unsafe {
+            let from = block.cast::<f32>().add(at);
             if count == S::F32_LANES {
                 from.cast::<S::f32s>().read_unaligned()
             } else {
@@ -87,7 +95,7 @@ impl<'a> Bf16Rows<'a> {
 }
 
 impl DotRows for Bf16Rows<'_> {
-    type Element = bf16;
+    const BLOCK_BYTES: usize = DOT_BLOCK * size_of::<bf16>();
 
     #[inline(always)]
     fn dims(self) -> (usize, usize) {
@@ -99,22 +107,32 @@ impl DotRows for Bf16Rows<'_> {
     }
 
     #[inline(always)]
-    fn start_of(self, row: usize) -> *const bf16 {
-        self.values[row * self.columns..][..self.columns].as_ptr()
+    fn start_of(self, row: usize) -> *const u8 {
+        self.values[row * self.columns..][..self.columns].as_ptr().cast()
     }
 
     /// For a whole vector, the compiler makes one widening load and one shift of this.
     #[inline(always)]
-    unsafe fn load<S: Simd>(simd: S, from: *const bf16, count: usize) -> S::f32s {
+    unsafe fn load<S: Simd>(self, simd: S, block: *const u8, at: usize, count: usize) -> S::f32s {
         let mut vector = simd.splat_f32s(0.0);
         let lanes: &mut [u32] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut vector));
         // SAFETY: as the caller promises.
-        let values = unsafe { std::slice::from_raw_parts(from, count) };
+        let values = unsafe { std::slice::from_raw_parts(block.cast::<bf16>().add(at), count) };
         for (lane, value) in lanes.iter_mut().zip(values) {
             *lane = u32::from(value.to_bits()) << 16;
         }
         vector
     }
+}
+
+/// Shares the `outputs` rows of B out between the threads, for their products with `a`.
+pub(crate) fn for_dot_shares(a: Matrix, outputs: usize, task: &(dyn Fn(Range<usize>, &Scratch) + Sync)) {
+    // Reading a value of B takes longer than eight multiply-adds.
+    let work = (a.height().max(8) * outputs).saturating_mul(a.width());
+    let share = outputs.div_ceil(threads_for(work) * TASKS_A_THREAD).clamp(1, TASK_ROWS).next_multiple_of(DOT_STREAMS);
+    parallel(outputs.div_ceil(share), work, &|index, scratch| {
+        task(index * share..outputs.min((index + 1) * share), scratch);
+    });
 }
 
 /// `out = alpha * A B' + factor * plus`. `plus` may be `out` itself.
@@ -163,24 +181,29 @@ impl<B: DotRows> Dots<'_, B> {
         first_row: usize,
         columns: [usize; COLUMNS],
     ) -> usize {
-        let a: [*const f32; ROWS] = std::array::from_fn(|row| self.a.row(first_row + row).as_ptr().cast());
-        let b: [_; COLUMNS] = std::array::from_fn(|index| self.b.start_of(columns[index]));
+        let mut a: [_; ROWS] = std::array::from_fn(|row| self.a.start_of(first_row + row));
+        let mut b: [_; COLUMNS] = std::array::from_fn(|index| self.b.start_of(columns[index]));
         let depth = self.a.width();
         let mut sums = [[simd.splat_f32s(0.0); COLUMNS]; ROWS];
-        let mut at = 0;
-        while at + S::F32_LANES <= depth {
+        for _ in 0..depth / DOT_BLOCK {
             if first_row == 0 {
-                for row in b {
-                    prefetch(row.wrapping_add(at).wrapping_byte_add(AHEAD_BYTES).cast());
+                for block in b {
+                    for line in 0..B::BLOCK_BYTES.div_ceil(size_of::<[f32; LINE]>()) {
+                        prefetch(block.wrapping_add(AHEAD_BYTES).cast::<f32>().wrapping_add(line * LINE));
+                    }
                 }
             }
-            // SAFETY: every row has `depth` elements, so a whole vector lies inside it.
-            unsafe { add_products::<S, B, ROWS, COLUMNS>(simd, &mut sums, a, b, at, S::F32_LANES) };
-            at += S::F32_LANES;
+            for vector in 0..DOT_BLOCK / S::F32_LANES {
+                // SAFETY: every row has `depth` values, so the whole block lies inside it.
+                unsafe { self.add_products(simd, &mut sums, a, b, vector * S::F32_LANES, S::F32_LANES) };
+            }
+            a = a.map(|block| block.wrapping_add(Matrix::BLOCK_BYTES));
+            b = b.map(|block| block.wrapping_add(B::BLOCK_BYTES));
         }
-        if at < depth {
-            // SAFETY: these are the last elements of each row.
-            unsafe { add_products::<S, B, ROWS, COLUMNS>(simd, &mut sums, a, b, at, depth - at) };
+        let rest = depth % DOT_BLOCK;
+        for at in simd.steps(rest) {
+            // SAFETY: these are the last values of each row.
+            unsafe { self.add_products(simd, &mut sums, a, b, at, S::F32_LANES.min(rest - at)) };
         }
         let mut totals = [[0.0; COLUMNS]; ROWS];
         for (totals, sums) in totals.iter_mut().zip(sums) {
@@ -196,29 +219,30 @@ impl<B: DotRows> Dots<'_, B> {
         }
         ROWS
     }
-}
 
-/// # Safety
-/// Each row holds `count` elements from `at` on, which nothing writes meanwhile, and `count` is at most a vector.
-#[inline(always)]
-unsafe fn add_products<S: Simd, B: DotRows, const ROWS: usize, const COLUMNS: usize>(
-    simd: S,
-    sums: &mut [[S::f32s; COLUMNS]; ROWS],
-    a: [*const f32; ROWS],
-    b: [*const B::Element; COLUMNS],
-    at: usize,
-    count: usize,
-) {
-    let mut b_vectors = [simd.splat_f32s(0.0); COLUMNS];
-    for (vector, b) in b_vectors.iter_mut().zip(b) {
-        // SAFETY: as the caller promises.
-        *vector = unsafe { B::load(simd, b.add(at), count) };
-    }
-    for (sums, a) in sums.iter_mut().zip(a) {
-        // SAFETY: as the caller promises.
-        let a = unsafe { <Matrix as DotRows>::load(simd, a.add(at), count) };
-        for (sum, b) in sums.iter_mut().zip(b_vectors) {
-            *sum = simd.mul_add_e_f32s(a, b, *sum);
+    /// # Safety
+    /// As for [`DotRows::load`], of each block.
+    #[inline(always)]
+    unsafe fn add_products<S: Simd, const ROWS: usize, const COLUMNS: usize>(
+        &self,
+        simd: S,
+        sums: &mut [[S::f32s; COLUMNS]; ROWS],
+        a: [*const u8; ROWS],
+        b: [*const u8; COLUMNS],
+        at: usize,
+        count: usize,
+    ) {
+        let mut b_vectors = [simd.splat_f32s(0.0); COLUMNS];
+        for (vector, b) in b_vectors.iter_mut().zip(b) {
+            // SAFETY: as the caller promises.
+            *vector = unsafe { self.b.load(simd, b, at, count) };
+        }
+        for (sums, a) in sums.iter_mut().zip(a) {
+            // SAFETY: as the caller promises.
+            let a = unsafe { self.a.load(simd, a, at, count) };
+            for (sum, b) in sums.iter_mut().zip(b_vectors) {
+                *sum = simd.mul_add_e_f32s(a, b, *sum);
+            }
         }
     }
 }

@@ -19,7 +19,7 @@ mod transpose;
 mod vector;
 
 pub(crate) use bf16::Bf16Unit;
-pub(crate) use dots::{Bf16Rows, DOT_STREAMS, DotRows, dots};
+pub(crate) use dots::{Bf16Rows, DOT_BLOCK, DOT_STREAMS, DotRows, dots, for_dot_shares};
 pub(crate) use fetch::{fetch, fetch_after, fetch_row};
 pub use level::Level;
 pub(crate) use level::{once, vectorized};

@@ -43,25 +43,17 @@ pub(crate) trait Lanes: Simd {
         Vector { simd: self, lanes: self.splat_f32s(value) }
     }
 
+    #[inline(always)]
+    fn vector(self, lanes: Self::f32s) -> Vector<Self> {
+        Vector { simd: self, lanes }
+    }
+
     /// `first`, `first + 1` and so on.
     #[inline(always)]
     fn count_from(self, first: usize) -> Vector<Self> {
         const RAMP: [f32; 16] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
         let lanes = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&RAMP[..Self::F32_LANES]));
         Vector { simd: self, lanes } + first as i32 as f32
-    }
-
-    /// `(byte >> shift & mask) ^ flipped` for the first of `bytes`. They become floats as the low bits of 2^23.
-    #[inline(always)]
-    fn load_bits(self, bytes: &[u8], shift: u32, mask: u32, flipped: u32) -> Vector<Self> {
-        let mut lanes = self.splat_u32s(0);
-        let words: &mut [u32] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut lanes));
-        for (word, &byte) in words.iter_mut().zip(&bytes[..Self::F32_LANES]) {
-            *word = u32::from(byte);
-        }
-        let lanes = self.wrapping_dyn_shr_u32s(lanes, self.splat_u32s(shift));
-        let lanes = self.xor_u32s(self.and_u32s(lanes, self.splat_u32s(mask)), self.splat_u32s(0x4b00_0000 | flipped));
-        Vector { simd: self, lanes: bytemuck::cast(lanes) } - (1 << 23) as f32
     }
 
     /// The lanes from `at` on; those past the row's end are zero.

@@ -84,7 +84,6 @@ pub(crate) fn open(ordinal: usize) -> Result<Device> {
     let device = Device::new_cuda_with_stream(ordinal)?;
     // SAFETY: all work on this device goes through its one stream, which orders it.
     unsafe { device.as_cuda_device()?.disable_event_tracking() };
-    Gpu::of(&device)?;
     Ok(device)
 }
 

@@ -1,33 +1,33 @@
-//! A few rows of the weight at a time are expanded into the cache, and multiplied there. The bits are those of
-//! `Gemm::step` on the whole expanded weight.
+//! The weight's values are expanded in registers, or for the trellis a few rows at a time in the cache. The bits are those
+//! of `Gemm::step` on the whole expanded weight.
+
+use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
 use super::Step;
-use crate::backend::cpu::{DOT_STREAMS, Matrix, dots, parallel, threads_for};
+use crate::backend::cpu::{DOT_STREAMS, DotRows, Matrix, dots, for_dot_shares};
 use crate::kernels::Scaled;
-use crate::kernels::quantised::cpu::with_stored_rows;
-
-/// Enough to even out a thread that starts late.
-const TASKS_A_THREAD: usize = 4;
+use crate::kernels::quantised::cpu::{StoredRows, with_stored_rows};
 
 pub(super) fn run(op: &Step, out: &Tensor) -> Result<()> {
     let x = Matrix::of(op.x)?;
     let out = Matrix::of(out)?;
     let plus = op.plus.map(Scaled::on_cpu).transpose()?;
-    // Expanding a value takes longer than eight multiply-adds.
-    let work = (x.height().max(8) * out.width()).saturating_mul(x.width());
-    let share = out.width().div_ceil(threads_for(work) * TASKS_A_THREAD).next_multiple_of(DOT_STREAMS).max(1);
+    let plus_of = |own: &Range<usize>| plus.map(|(factor, plus)| (factor, plus.columns(own.clone())));
+    let alpha = op.alpha as f32;
     with_stored_rows(&op.weight, x.width(), |weight| {
-        parallel(out.width().div_ceil(share), work, &|task, scratch| {
-            let room = scratch.matrix(DOT_STREAMS, x.width());
-            let end = out.width().min((task + 1) * share);
-            for first in (task * share..end).step_by(DOT_STREAMS) {
-                let own = first..end.min(first + DOT_STREAMS);
-                let expanded = room.rows(0..own.len());
-                own.clone().for_each(|row| weight.expand(row, expanded.row(row - first)));
-                let plus = plus.map(|(factor, plus)| (factor, plus.columns(own.clone())));
-                dots(x, expanded, op.alpha as f32, plus, out.columns(own));
+        for_dot_shares(x, out.width(), &|own, scratch| match weight {
+            StoredRows::Q8(rows) => dots(x, rows.part(own.clone()), alpha, plus_of(&own), out.columns(own)),
+            StoredRows::Q4(rows) => dots(x, rows.part(own.clone()), alpha, plus_of(&own), out.columns(own)),
+            StoredRows::Trellis(rows) => {
+                let room = scratch.matrix(DOT_STREAMS, x.width());
+                for first in own.clone().step_by(DOT_STREAMS) {
+                    let few = first..own.end.min(first + DOT_STREAMS);
+                    let expanded = room.rows(0..few.len());
+                    few.clone().for_each(|row| rows.expand(row, expanded.row(row - first)));
+                    dots(x, expanded, alpha, plus_of(&few), out.columns(few));
+                }
             }
         });
     })

@@ -1,20 +1,22 @@
+//! From values to blocks.
+
 use std::array::from_fn;
 use std::cell::Cell;
 
-use candle_core::{CpuStorage, Device, Result, Storage, Tensor, bail};
+use candle_core::{Device, Result, Tensor};
 use half::f16;
 use rayon::prelude::*;
 
-use super::trellis::{self, BEND, Block, CANDIDATES, LENGTH, MIDDLE, SLOPE, Square};
-use super::{Expand, Format, Quantise};
 use crate::backend::assign;
-use crate::backend::cpu::{Lanes, Level, Matrix, Row, Simd, fetch_after, for_row_blocks, vectorized};
+use crate::backend::cpu::{Lanes, Level, Matrix, Row, Simd, vectorized};
+use crate::kernels::quantised::trellis::{self, BEND, Block, CANDIDATES, LENGTH, MIDDLE, SLOPE};
+use crate::kernels::quantised::{Format, Quantise};
 
-pub(super) fn quantise(op: &Quantise, bytes: &Tensor) -> Result<()> {
+pub(in crate::kernels::quantised) fn quantise(op: &Quantise, bytes: &Tensor) -> Result<()> {
     assign(bytes, &quantised(op)?)
 }
 
-pub(super) fn quantised(op: &Quantise) -> Result<Tensor> {
+pub(in crate::kernels::quantised) fn quantised(op: &Quantise) -> Result<Tensor> {
     let values = Matrix::of(op.values)?;
     let scales = op.column_scales.map_or(Ok(Vec::new()), Tensor::to_vec1::<f32>)?;
     let row_bytes = op.format.row_bytes(values.width());
@@ -124,96 +126,4 @@ fn squared_errors<S: Simd, const N: usize>(simd: S, values: &[Cell<f32>; N]) -> 
         }
     }
     errors
-}
-
-/// A quantised matrix, to be expanded a row at a time.
-pub(super) struct StoredRows<'a> {
-    format: Format,
-    bytes: &'a [u8],
-    row_bytes: usize,
-    scales: &'a [f32],
-}
-
-impl StoredRows<'_> {
-    pub fn expand(&self, row: usize, out: Row) {
-        let bytes = &self.bytes[row * self.row_bytes..][..self.row_bytes];
-        fetch_after(bytes);
-        vectorized!(|simd| expand_row(simd, self.format, bytes, self.scales, out));
-    }
-}
-
-pub(super) fn with_stored_rows(op: &Expand, columns: usize, work: impl FnOnce(&StoredRows)) -> Result<()> {
-    let (storage, layout) = op.bytes.storage_and_layout();
-    let Storage::Cpu(CpuStorage::U8(bytes)) = &*storage else { bail!("expected bytes on the CPU") };
-    let scales = &op.column_scales.map_or(Ok(Vec::new()), Tensor::to_vec1::<f32>)?;
-    let bytes = &bytes[layout.start_offset()..];
-    work(&StoredRows { format: op.format, bytes, row_bytes: op.format.row_bytes(columns), scales });
-    Ok(())
-}
-
-pub(super) fn expand(op: &Expand, out: &Tensor) -> Result<()> {
-    let out = Matrix::of(out)?;
-    let offsets = op.offsets.map_or(Ok(vec![0, 1]), Tensor::to_vec1::<u32>)?;
-    let rows_an_expert = op.rows_an_expert();
-    let is_used = |row: &usize| offsets[row / rows_an_expert] != offsets[row / rows_an_expert + 1];
-    with_stored_rows(op, out.width(), |stored| {
-        for_row_blocks(out, &|rows, _| rows.filter(is_used).for_each(|row| stored.expand(row, out.row(row))));
-    })
-}
-
-/// A block's step. The usual conversion is a call, which would take as long as the rest of the block.
-#[inline(always)]
-fn step_of(block: &[u8]) -> f32 {
-    f16::from_le_bytes([block[0], block[1]]).to_f32_const()
-}
-
-/// Each word of a block is a lane. Computing a level is faster than looking it up.
-#[inline(always)]
-fn levels_by_column(block: &Block) -> Square {
-    let highs = (block.path ^ block.path << 2).to_le_bytes();
-    let lows = (block.path << 1).to_le_bytes();
-    let mut digits = block.digits;
-    let mut columns = [[0.0; 8]; 8];
-    for (at, column) in columns.iter_mut().enumerate() {
-        for word in 0..8 {
-            let subset = 2 * (u32::from(highs[word]) >> at & 1) + (u32::from(lows[word]) >> at & 1);
-            column[word] = trellis::level((4 * (digits[word] % 10) + subset) as i32);
-            digits[word] /= 10;
-        }
-    }
-    columns
-}
-
-#[inline(always)]
-fn expand_row<S: Simd>(simd: S, format: Format, bytes: &[u8], scales: &[f32], out: Row) {
-    match format {
-        Format::Q8 => {
-            for (bytes, out) in bytes.as_chunks::<34>().0.iter().zip(out.as_chunks::<32>().0) {
-                let step = step_of(bytes);
-                for at in simd.steps(32) {
-                    ((simd.load_bits(&bytes[2 + at..], 0, 255, 128) - 128.0) * step).store(out, at);
-                }
-            }
-        }
-        Format::Q4 => {
-            for (bytes, out) in bytes.as_chunks::<18>().0.iter().zip(out.as_chunks::<32>().0) {
-                let step = step_of(bytes);
-                for at in simd.steps(32) {
-                    let codes = simd.load_bits(&bytes[2 + at % 16..], at as u32 / 16 * 4, 15, 0);
-                    ((codes - 8.0) * step).store(out, at);
-                }
-            }
-        }
-        Format::Trellis => {
-            let blocks = bytes.as_chunks().0.iter().zip(scales.as_chunks::<LENGTH>().0);
-            for ((bytes, scales), out) in blocks.zip(out.as_chunks::<LENGTH>().0) {
-                let block = Block::unpack(bytes);
-                let values = trellis::rotate_columns(levels_by_column(&block));
-                let scale = trellis::scale(block.code);
-                for ((out, value), column_scale) in out.iter().zip(values.as_flattened()).zip(scales) {
-                    out.set(value * scale * column_scale);
-                }
-            }
-        }
-    }
 }
