@@ -7,13 +7,20 @@ constexpr uint32_t NO_TARGET = 0xffffffffu;
 constexpr int MAX_THREADS = 1024;
 constexpr float LOWEST = -3e38f;
 
+// `__expf` takes three more instructions, for results of under 1e-38.
+__device__ __forceinline__ float flushed_exp(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.4426950409f));
+    return power;
+}
+
 // sum(exp(x)), held as exp(peak) * sum.
 struct ExpSum {
     float peak, sum;
 
     __device__ void raise(float other_peak) {
         float higher = fmaxf(peak, other_peak);
-        sum *= __expf(peak - higher), peak = higher;
+        sum *= flushed_exp(peak - higher), peak = higher;
     }
 
     template <typename T>
@@ -21,7 +28,7 @@ struct ExpSum {
         float highest = LOWEST;
         FOR_PACK(i) if (i < count) highest = fmaxf(highest, x[i]);
         raise(highest);
-        FOR_PACK(i) if (i < count) sum += __expf(x[i] - peak);
+        FOR_PACK(i) if (i < count) sum += flushed_exp(x[i] - peak);
     }
 
     __device__ void merge_warp() {

@@ -31,7 +31,8 @@ __device__ void cross_entropy(const Arguments<T>& a) {
     float factor = target == NO_TARGET ? 0.0f : a.scale * (1.0f + 2.0f * a.z_loss * (total.peak + log_sum)) / total.sum;
     auto gradient = [&](const Pack<T>& x, int column) {
         Floats dx;
-        FOR_PACK(i) dx[i] = factor * __expf(x[i] - total.peak) - (uint32_t(column + i) == target ? a.scale : 0.0f);
+        FOR_PACK(i) dx[i] = factor * flushed_exp(x[i] - total.peak);
+        if (target / PACK == uint32_t(column) / PACK) FOR_PACK(i) dx[i] -= i == target % PACK ? a.scale : 0.0f;
         return dx;
     };
     // From the end, which the cache is surest to hold.

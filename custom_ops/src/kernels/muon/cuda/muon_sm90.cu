@@ -80,20 +80,26 @@ template <bool SYMMETRIC> struct StoreHalves {
         }
     }
 
+    __device__ __forceinline__ void add_to_diagonal(const Arguments& a, const Tile& tile, float (&sums)[128]) const {
+        const int lane = fresh_lane();
+        const int to_diagonal = tile.row + warp * WARP_ROWS + lane / 4 - (tile.column + lane % 4 * 2);
+#pragma unroll
+        for (int i = 0; i < 128; i++) {
+            if (to_diagonal == (i / 4 - i / 2 % 2) * 8 + i % 2) sums[i] += a.diagonal;
+        }
+        pin_registers(sums);
+    }
+
     __device__ __forceinline__ void take(const Arguments& a, const Tile& tile, float (&sums)[128]) {
         if (SYMMETRIC && a.left) {
-            const int lane = fresh_lane();
-            const int to_diagonal = tile.row + warp * WARP_ROWS + lane / 4 - (tile.column + lane % 4 * 2);
 #pragma unroll
             for (int i = 0; i < 64; i++) {
                 const float2 left = __half22float2(*reinterpret_cast<const __half2*>(&pairs[i]));
-                const int place = (i / 2 - i % 2) * 8;
                 sums[2 * i] = a.product * sums[2 * i] + a.left_factor * left.x;
                 sums[2 * i + 1] = a.product * sums[2 * i + 1] + a.left_factor * left.y;
-                if (to_diagonal == place) sums[2 * i] += a.diagonal;
-                if (to_diagonal == place + 1) sums[2 * i + 1] += a.diagonal;
             }
             pin_registers(sums);
+            if (tile.row >= tile.column) add_to_diagonal(a, tile, sums);
         }
 #pragma unroll
         for (int i = 0; i < 64; i++) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(sums[2 * i + 1]), "f"(sums[2 * i]));
