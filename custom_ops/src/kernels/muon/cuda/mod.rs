@@ -14,6 +14,9 @@ use crate::backend::cuda::{Gpu, Launch, Pointer};
 use crate::backend::empty;
 use crate::kernels::clip::CLIP_EPS;
 
+/// In one block, which first adds up its whole matrix's squares.
+const TILES_TO_NORMALISE: usize = 16;
+
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct StackArguments {
@@ -24,6 +27,7 @@ struct StackArguments {
     /// kept, rate
     factors: [f32; 2],
     is_overwritten: i32,
+    has_quads: i32,
 }
 
 #[repr(C)]
@@ -65,12 +69,15 @@ fn arguments(op: &Muon, batch: &[&Stack], shape: [usize; 3], x: &Tensor, tile_sq
             Pointer::to(&stack.rounded_weights)?,
         ];
         let factors = op.factors(stack).map(|factor| factor as f32);
+        let is_aligned = |(buffer, bytes): (&Pointer, u64)| buffer.0.is_multiple_of(4 * bytes);
+        let has_quads = columns.is_multiple_of(4) && buffers.iter().zip([4, 4, 4, 2]).all(is_aligned);
         *place = StackArguments {
             buffers,
             rows: rows as i32,
             columns: columns as i32,
             factors,
             is_overwritten: stack.is_overwritten.into(),
+            has_quads: has_quads.into(),
         };
     }
     Ok(Arguments {
@@ -93,18 +100,18 @@ fn update(op: &Muon, batch: &[&Stack], shape: [usize; 3]) -> Result<()> {
     let x = empty(&[batch.len() * height, short_tiles * TILE, long_tiles * TILE], dtype, device)?;
     let tile_squares = empty(&[bands * long_tiles], DType::F32, device)?;
     let mut arguments = arguments(op, batch, shape, &x, &tile_squares)?;
-    let launch = |pass: &str, blocks: usize, arguments: &Arguments| {
+    let launch = |pass: &str, [x, y]: [usize; 2], arguments: &Arguments| {
         let kernel = &format!("muon_{pass}_{}", dtype.as_str());
-        let launch = Launch { module: "muon", kernel, grid: [blocks, 1, 1], threads: BLOCK, shared_bytes: 0 };
+        let launch = Launch { module: "muon", kernel, grid: [x, y, 1], threads: BLOCK, shared_bytes: 0 };
         // SAFETY: `Muon::run` checked the stacks, and X and the squares have a tile for each of theirs.
         unsafe { gpu.launch(launch, arguments) }
     };
-    launch("advance", bands * long_tiles, &arguments)?;
-    launch("normalise", bands, &arguments)?;
+    launch("advance", [bands * long_tiles, 1], &arguments)?;
+    launch("normalise", [bands, long_tiles.div_ceil(TILES_TO_NORMALISE)], &arguments)?;
     let x = match gpu.hopper && op.round_products {
         true => orthogonalise(&hopper::Hopper, x)?,
         false => batched::orthogonalise(x)?,
     };
     arguments.x = Pointer::to(&x)?;
-    launch("descend", bands * long_tiles, &arguments)
+    launch("descend", [bands * long_tiles, 1], &arguments)
 }

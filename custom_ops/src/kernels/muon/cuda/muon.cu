@@ -7,7 +7,8 @@
 
 constexpr int TILE = 64;
 constexpr int MAX_STACKS = 64;
-constexpr int ROWS_AT_ONCE = BLOCK / TILE;
+constexpr int QUAD = 4;
+constexpr int ROWS_AT_ONCE = BLOCK * QUAD / TILE;
 constexpr int TURNS = TILE / ROWS_AT_ONCE;
 
 struct Stack {
@@ -16,6 +17,7 @@ struct Stack {
     int rows, columns;
     float kept, rate;
     int is_overwritten;
+    int has_quads;  // whether every row of every buffer starts on a multiple of four elements
 };
 
 struct Batch {
@@ -41,41 +43,83 @@ __device__ float root_of_sum(const float* squares, int count) {
     return sqrtf(block_sum(sum));
 }
 
-// A block's tile. In each turn, a thread has one element of it as the parameter stores it, and one as X does.
+#define FOR_TURNS(turn) _Pragma("unroll") for (int turn = 0; turn < TURNS; ++turn)
+#define FOR_QUAD(i) _Pragma("unroll") for (int i = 0; i < QUAD; ++i)
+
+// Four neighbouring elements of a row, which move in one access.
+template <typename T>
+struct alignas(QUAD * sizeof(T)) Quad {
+    T at[QUAD];
+
+    template <typename To>
+    __device__ Quad<To> as() const {
+        Quad<To> other;
+        FOR_QUAD(i) other.at[i] = To(float(at[i]));
+        return other;
+    }
+};
+
+// A block's tile. In each turn, a thread has a quad of it as the parameter stores it, and one as X does. Neighbouring
+// blocks go along the parameter's rows, which have most of the bytes.
 struct Tile {
     const Stack& stack;
     bool is_tall;
-    int own_row = threadIdx.x / TILE, own_column = threadIdx.x % TILE;
+    int own_row = threadIdx.x / (TILE / QUAD), own_column = threadIdx.x % (TILE / QUAD) * QUAD;
     int row, column;
     int64_t matrix_start, x_start, x_stride;
 
     __device__ Tile(const Batch& a, int tiles) : stack(a.stacks[blockIdx.x / tiles / a.height]) {
-        int matrix = blockIdx.x / tiles, down = blockIdx.x % tiles / a.long_tiles, across = blockIdx.x % a.long_tiles;
         is_tall = stack.rows > stack.columns;
-        row = (is_tall ? across : down) * TILE + own_row;
-        column = (is_tall ? down : across) * TILE + own_column;
+        int matrix = blockIdx.x / tiles, in_a_row = is_tall ? a.short_tiles : a.long_tiles;
+        int down = blockIdx.x % tiles / in_a_row, across = blockIdx.x % in_a_row;
+        row = down * TILE + own_row;
+        column = across * TILE + own_column;
         matrix_start = int64_t(matrix % a.height) * stack.rows * stack.columns;
         x_stride = a.long_tiles * TILE;
-        x_start = ((int64_t(matrix) * a.short_tiles + down) * TILE + own_row) * x_stride + across * TILE + own_column;
+        x_start = ((int64_t(matrix) * a.short_tiles + (is_tall ? across : down)) * TILE + own_row) * x_stride +
+                  (is_tall ? down : across) * TILE + own_column;
     }
 
-    __device__ bool has(int turn) const { return row + turn * ROWS_AT_ONCE < stack.rows && column < stack.columns; }
+    // How many elements of the quad exist, if fewer than four.
+    __device__ int count(int turn) const { return row + turn * ROWS_AT_ONCE < stack.rows ? stack.columns - column : 0; }
 
     __device__ int64_t in_parameter(int turn) const {
         return matrix_start + int64_t(row + turn * ROWS_AT_ONCE) * stack.columns + column;
     }
 
-    __device__ int64_t in_x(int turn) const { return x_start + turn * ROWS_AT_ONCE * x_stride; }
+    __device__ Quad<float> load(const float* buffer, int turn) const {
+        const float* first = buffer + in_parameter(turn);
+        Quad<float> quad{};
+        if (stack.has_quads) {
+            if (count(turn) > 0) quad = *reinterpret_cast<const Quad<float>*>(first);
+        } else {
+            FOR_QUAD(i) if (i < count(turn)) quad.at[i] = first[i];
+        }
+        return quad;
+    }
+
+    template <typename T>
+    __device__ void store(T* buffer, int turn, const Quad<T>& quad) const {
+        T* first = buffer + in_parameter(turn);
+        if (stack.has_quads) {
+            if (count(turn) > 0) *reinterpret_cast<Quad<T>*>(first) = quad;
+        } else {
+            FOR_QUAD(i) if (i < count(turn)) first[i] = quad.at[i];
+        }
+    }
+
+    template <typename T>
+    __device__ Quad<T>& in_x(const Batch& a, int turn) const {
+        return *reinterpret_cast<Quad<T>*>(static_cast<T*>(a.x) + x_start + turn * ROWS_AT_ONCE * x_stride);
+    }
 
     // From either order of the elements to the other.
-    __device__ void reorder(float (&values)[TURNS]) const {
+    __device__ void reorder(Quad<float> (&values)[TURNS]) const {
         __shared__ float staged[TILE][TILE + 1];
         if (!is_tall) return;
-#pragma unroll
-        for (int turn = 0; turn < TURNS; ++turn) staged[own_row + turn * ROWS_AT_ONCE][own_column] = values[turn];
+        FOR_TURNS(turn) FOR_QUAD(i) staged[own_row + turn * ROWS_AT_ONCE][own_column + i] = values[turn].at[i];
         __syncthreads();
-#pragma unroll
-        for (int turn = 0; turn < TURNS; ++turn) values[turn] = staged[own_column][own_row + turn * ROWS_AT_ONCE];
+        FOR_TURNS(turn) FOR_QUAD(i) values[turn].at[i] = staged[own_column + i][own_row + turn * ROWS_AT_ONCE];
     }
 };
 
@@ -83,32 +127,31 @@ struct Tile {
 template <typename T>
 __device__ void advance(const Batch& a) {
     Tile tile(a, a.short_tiles * a.long_tiles);
-    float *gradients = tile.stack.gradients, *momentum = tile.stack.momentum;
-    float steps[TURNS], moments[TURNS];
-#pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn) {
-        steps[turn] = tile.has(turn) ? gradients[tile.in_parameter(turn)] : 0.0f;
-        moments[turn] = tile.has(turn) ? momentum[tile.in_parameter(turn)] : 0.0f;
+    const Stack& stack = tile.stack;
+    Quad<float> steps[TURNS], moments[TURNS];
+    FOR_TURNS(turn) {
+        steps[turn] = tile.load(stack.gradients, turn);
+        moments[turn] = tile.load(stack.momentum, turn);
     }
     float norm = root_of_sum(a.squares, a.segments), squares = 0;
     float share = (1 - a.momentum) * clip_factor(norm, a.clip, a.clip_eps);
-#pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn) {
-        float moment = a.momentum * moments[turn] + share * steps[turn];
-        steps[turn] = isfinite(norm) ? a.momentum * moment + share * steps[turn] : 0.0f;
-        squares += steps[turn] * steps[turn];
-        if (!tile.has(turn)) continue;
-        if (!tile.stack.is_overwritten) gradients[tile.in_parameter(turn)] = 0;
-        if (isfinite(norm)) momentum[tile.in_parameter(turn)] = moment;
+    FOR_TURNS(turn) {
+        FOR_QUAD(i) {
+            float &moment = moments[turn].at[i], &step = steps[turn].at[i];
+            moment = a.momentum * moment + share * step;
+            step = isfinite(norm) ? a.momentum * moment + share * step : 0.0f;
+            squares += step * step;
+        }
+        if (!stack.is_overwritten) tile.store(stack.gradients, turn, Quad<float>{});
+        if (isfinite(norm)) tile.store(stack.momentum, turn, moments[turn]);
     }
     tile.reorder(steps);
-#pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn) static_cast<T*>(a.x)[tile.in_x(turn)] = T(steps[turn]);
+    FOR_TURNS(turn) tile.in_x<T>(a, turn) = steps[turn].template as<T>();
     squares = block_sum(squares);
     if (threadIdx.x == 0) a.tile_squares[blockIdx.x] = squares;
 }
 
-// Divides each matrix of X by its norm, in place. A block takes a band of one tile's height.
+// Divides each matrix of X by its norm, in place. A column of the grid shares a band of one tile's height.
 template <typename From, typename To>
 __device__ void normalise(const Batch& a) {
     struct alignas(16) Raw {
@@ -122,7 +165,7 @@ __device__ void normalise(const Batch& a) {
     float norm = root_of_sum(a.tile_squares + int64_t(blockIdx.x / a.short_tiles) * tiles, tiles);
     float factor = 1 / fmaxf(norm, a.smallest_norm);
     Raw* band = static_cast<Raw*>(a.x) + int64_t(blockIdx.x) * packs;
-    for (int first = threadIdx.x; first < packs; first += 2 * BLOCK) {
+    for (int first = blockIdx.y * 2 * BLOCK + threadIdx.x; first < packs; first += gridDim.y * 2 * BLOCK) {
         Raw raw[2] = {band[first], band[first + BLOCK]};
 #pragma unroll
         for (int n = 0; n < 2; ++n) {
@@ -138,20 +181,17 @@ template <typename T>
 __device__ void descend(const Batch& a) {
     Tile tile(a, a.short_tiles * a.long_tiles);
     const Stack& stack = tile.stack;
-    float directions[TURNS], weights[TURNS];
-#pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn) {
-        directions[turn] = float(static_cast<const T*>(a.x)[tile.in_x(turn)]);
-        weights[turn] = tile.has(turn) ? stack.weights[tile.in_parameter(turn)] : 0.0f;
+    Quad<float> directions[TURNS], weights[TURNS];
+    FOR_TURNS(turn) {
+        directions[turn] = Quad<T>(tile.in_x<T>(a, turn)).template as<float>();
+        weights[turn] = tile.load(stack.weights, turn);
     }
     if (!isfinite(root_of_sum(a.squares, a.segments))) return;
     tile.reorder(directions);
-#pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn) {
-        if (!tile.has(turn)) continue;
-        float weight = stack.kept * weights[turn] - stack.rate * directions[turn];
-        stack.weights[tile.in_parameter(turn)] = weight;
-        if (stack.rounded_weights) stack.rounded_weights[tile.in_parameter(turn)] = bf16(weight);
+    FOR_TURNS(turn) {
+        FOR_QUAD(i) weights[turn].at[i] = stack.kept * weights[turn].at[i] - stack.rate * directions[turn].at[i];
+        tile.store(stack.weights, turn, weights[turn]);
+        if (stack.rounded_weights) tile.store(stack.rounded_weights, turn, weights[turn].template as<bf16>());
     }
 }
 
