@@ -167,6 +167,7 @@ impl<B: DotRows> Dots<'_, B> {
         while row < self.a.height() {
             row += match self.a.height() - row {
                 4.. if S::REGISTER_COUNT >= 32 => self.tile::<S, 4, COLUMNS>(simd, row, columns),
+                3 if S::REGISTER_COUNT >= 32 => self.tile::<S, 3, COLUMNS>(simd, row, columns),
                 2.. => self.tile::<S, 2, COLUMNS>(simd, row, columns),
                 _ => self.tile::<S, 1, COLUMNS>(simd, row, columns),
             };

@@ -126,7 +126,8 @@ impl<'a> Product<'a> {
         while row < rows {
             // Eight rows go as four and four: a tile of one or two rows waits on its own additions.
             let height = match rows - row {
-                1..4 => 1,
+                1 | 2 => 1,
+                3 => 3,
                 4 | 5 | 8 => 4,
                 _ => TILE_ROWS,
             };
@@ -153,6 +154,7 @@ impl<'a> Product<'a> {
             unsafe {
                 match height {
                     1 => strip.run::<S, M, 1>(simd, &mut ahead),
+                    3 => strip.run::<S, M, 3>(simd, &mut ahead),
                     4 => strip.run::<S, M, 4>(simd, &mut ahead),
                     _ => strip.run::<S, M, TILE_ROWS>(simd, &mut ahead),
                 }

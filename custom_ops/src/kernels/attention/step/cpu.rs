@@ -10,12 +10,14 @@ use candle_core::{DType, Device, Result, Tensor};
 
 use super::KvCache;
 use crate::backend::cpu::rows::{self, head};
-use crate::backend::cpu::{Lanes, Matrix, Product, Scratch, dots, fetch_row, parallel, vectorized};
+use crate::backend::cpu::{DOT_STREAMS, Lanes, Matrix, Product, Scratch, dots, fetch_row, parallel, vectorized};
 use crate::backend::empty;
 use crate::kernels::Steps;
 use crate::kernels::attention::{Attention, Heads};
 
 const BLOCK: usize = 64;
+/// The keys between two rounds of prefetching. More would ask for more lines than a core can have under way.
+const BAND: usize = DOT_STREAMS;
 /// What an element of a cache costs, in multiply-adds of a product. The time goes to memory.
 const WORK_PER_ELEMENT: usize = 16;
 
@@ -50,13 +52,17 @@ impl Block<'_> {
         let count = self.keys.height();
         let scale = (heads.key_dim as f32).sqrt().recip();
         let scores = scratch.matrix(heads.heads, count);
-        // A head's part of each row is too short for the processor's own prefetcher.
-        for cache in [self.keys, self.values] {
-            (0..count).for_each(|row| fetch_row(cache.row(row)));
-        }
-        for kv_head in 0..heads.kv_heads {
-            let keys = self.keys.head(kv_head, heads.key_dim);
-            dots(self.q.band(kv_head, group), keys, scale, None, scores.band(kv_head, group));
+        // A head's part of each row is too short for the processor's own prefetcher. So each band's work begins by asking
+        // for the next band's keys, and for its own values.
+        let band = |first: usize| first.min(count)..count.min(first + BAND);
+        band(0).for_each(|row| fetch_row(self.keys.row(row)));
+        for first in (0..count).step_by(BAND) {
+            band(first + BAND).for_each(|row| fetch_row(self.keys.row(row)));
+            band(first).for_each(|row| fetch_row(self.values.row(row)));
+            for kv_head in 0..heads.kv_heads {
+                let keys = self.keys.rows(band(first)).head(kv_head, heads.key_dim);
+                dots(self.q.band(kv_head, group), keys, scale, None, scores.band(kv_head, group).columns(band(first)));
+            }
         }
         vectorized!(|simd| for index in 0..heads.heads {
             let scores = scores.row(index);

@@ -46,7 +46,7 @@ impl<'a, const BITS: usize> SteppedRows<'a, BITS> {
     /// A vector of a block's values. In q4_0 the first 16 are the low halves of the bytes.
     #[inline(always)]
     fn values<S: Simd>(self, simd: S, block: &[u8], at: usize) -> S::f32s {
-        let step = self.steps[usize::from(u16::from_le_bytes([block[0], block[1]]))];
+        let step = self.steps[usize::from(u16::from_le(bytemuck::pod_read_unaligned(&block[..STEP_BYTES])))];
         let codes = &block[STEP_BYTES + at % (DOT_BLOCK * BITS / 8)..][..S::F32_LANES];
         let mut vector = simd.splat_f32s(0.0);
         let lanes: &mut [f32] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut vector));
