@@ -226,8 +226,8 @@ def main() -> None:
     parser.add_argument("what", choices=("step", "learn", "muon", "gdn", "attention", "lora"))
     parser.add_argument("names", nargs="*")
     parser.add_argument("--adamw-lr", type=float, default=1e-3, help="learn: the target's rate")
-    parser.add_argument("--muon-lr", type=float, default=2e-3, help="learn: both sides' rate")
-    parser.add_argument("--first-percent", type=int, default=60, help="learn: how much of the epoch they try first")
+    parser.add_argument("--muon-lr", type=float, default=3e-3, help="learn: both sides' rate")
+    parser.add_argument("--first-percent", type=int, default=65, help="learn: how much of the epoch they try first")
     args = parser.parse_args()
     program, cuda = args.program.resolve(), torch.cuda.is_available()
     if args.what == "lora":
