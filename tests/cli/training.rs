@@ -145,3 +145,23 @@ fn a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpoint() 
     sandbox.train("unbroken", "");
     sandbox.assert_same_run("run", "unbroken", 10);
 }
+
+fn residual_mix_of(sandbox: &Sandbox, run: &str) -> f64 {
+    let config: toml::Table = toml::from_slice(&sandbox.read(&format!("{run}/config.toml"))).unwrap();
+    config["model"]["residual_mix"].as_float().unwrap()
+}
+
+#[test]
+fn the_residual_mix_follows_the_depth_but_saved_weights_keep_their_own() {
+    let sandbox = Sandbox::new();
+    let deep = "--set model.depth_scale=residual --set model.repeat=4";
+    sandbox.train("default", &format!("{deep} --stop-after 1"));
+    assert_eq!(residual_mix_of(&sandbox, "default"), 1.0 / 16.0);
+
+    sandbox.train("unbroken", &format!("{deep} --set model.residual_mix=0.2"));
+    sandbox.train("run", &format!("{deep} --set model.residual_mix=0.2 --stop-after 5"));
+    sandbox.train("run", &format!("{deep} --resume"));
+    sandbox.assert_same_run("run", "unbroken", 10);
+    sandbox.train("tuned", &format!("{deep} --set model.from=run --stop-after 1"));
+    assert_eq!(residual_mix_of(&sandbox, "tuned"), 0.2);
+}

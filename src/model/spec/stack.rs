@@ -11,6 +11,7 @@ use crate::config::changes;
 use crate::config::schema::{below_one, positive};
 
 pub(crate) const MAX_LAYERS: usize = 1 << 10;
+const LARGEST_DEFAULT_MIX: f64 = 0.2;
 
 // The limits are far above any real model, and low enough that a count of bytes fits 64 bits.
 #[serde_inline_default]
@@ -40,8 +41,8 @@ pub(crate) struct ModelSpec {
     /// x = sqrt(1 - t) x + sqrt(t) f(x).
     #[serde(default)]
     pub depth_scale: DepthScale,
-    /// That t, above 0 and below 1.
-    #[serde_inline_default(0.2)]
+    /// That t, above 0 and below 1. Default: 1 / (2 x the layers), and at most 0.2; beside `from`, that model's.
+    #[serde_inline_default(LARGEST_DEFAULT_MIX)]
     #[schemars(transform = positive, transform = below_one)]
     pub residual_mix: f64,
     /// Only a model in training has adapters: a saved one opens with them merged.
@@ -61,6 +62,12 @@ pub(crate) enum DepthScale {
 serde_plain::derive_display_from_serialize!(DepthScale);
 
 impl ModelSpec {
+    /// Each branch shrinks the stream by sqrt(1 - t). With this t, a stack of any depth keeps about 0.6 of its embedding.
+    /// With a fixed one, a deep stack would forget its input.
+    pub(super) fn mix_for_depth(&self) -> f64 {
+        (0.5 / self.layers.len() as f64).min(LARGEST_DEFAULT_MIX)
+    }
+
     /// What changed since `before`, a phrase for each key. The names of the layers do not count.
     pub(crate) fn changes_since(&self, before: &Self) -> Vec<String> {
         let outline = |spec: &Self| {

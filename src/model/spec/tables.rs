@@ -12,7 +12,7 @@ use super::balance_change::BalanceChange;
 use super::layer::LayerSpec;
 use super::replace::Replacements;
 use super::rope_change::{RopeChange, RopeKeys};
-use super::stack::{MAX_LAYERS, ModelSpec};
+use super::stack::{DepthScale, MAX_LAYERS, ModelSpec};
 use crate::config::schema::path_or_hub_id;
 use crate::config::{Field, to_toml, tree};
 use crate::error::{Result, bad_input};
@@ -73,12 +73,25 @@ pub(crate) struct ModelConfig {
 
 /// A model's shape as a config gives it: the size of the vocabulary is 0 if it is left to the tokenizer.
 #[derive(Clone, Debug)]
-pub(crate) struct Shape(ModelSpec);
+pub(crate) struct Shape {
+    spec: ModelSpec,
+    /// Whether `residual_mix` matters, and was left out.
+    has_default_mix: bool,
+}
 
 impl Shape {
     pub(crate) fn spec(&self, default_vocab_size: usize) -> ModelSpec {
-        let vocab_size = if self.0.vocab_size == 0 { default_vocab_size } else { self.0.vocab_size };
-        ModelSpec { vocab_size, ..self.0.clone() }
+        let vocab_size = if self.spec.vocab_size == 0 { default_vocab_size } else { self.spec.vocab_size };
+        ModelSpec { vocab_size, ..self.spec.clone() }
+    }
+
+    /// For a run that starts from the weights of `saved`, which hold only with the mix that they were trained with.
+    pub(crate) fn continuing(&self, saved: &ModelSpec) -> Self {
+        let mut shape = self.clone();
+        if self.has_default_mix && saved.depth_scale == DepthScale::Residual {
+            shape.spec.residual_mix = saved.residual_mix;
+        }
+        shape
     }
 }
 
@@ -99,9 +112,13 @@ impl ModelConfig {
             spec.layers = read_stack(&table, &defined, repeat)?;
             spec.layers.iter().try_for_each(|layer| root.at("layer").at(&layer.name).require("mixer").map(drop))?;
         }
+        let has_default_mix = spec.depth_scale == DepthScale::Residual && table.get("residual_mix").is_none();
+        if has_default_mix {
+            spec.residual_mix = spec.mix_for_depth();
+        }
         Ok(Self {
             vocab_size: (spec.vocab_size > 0).then_some(spec.vocab_size),
-            shape: has_shape.then_some(Shape(spec)),
+            shape: has_shape.then_some(Shape { spec, has_default_mix }),
             replace: Replacements::read(&table, &defined, from.is_some())?,
             rope_change: rope.resolve(&table, from.is_some())?,
             balance_change: BalanceChange::resolve(balance_loss, &table, from.is_some())?,
@@ -145,7 +162,7 @@ impl ModelSpec {
     pub(crate) fn from_tables(tables: &Value, label: &str) -> Result<Self> {
         let text = toml::to_string(&without_nulls(tables)).map_err(|cause| bad_input!("{label}: {cause}"))?;
         let shape = ModelConfig::read(&Field::root(&tree::parse_file(&text, Path::new(label), 0)?))?.shape;
-        shape.map(|shape| shape.0).filter(|spec| spec.vocab_size > 0).ok_or_else(|| bad_input!("{label}: no size"))
+        shape.map(|shape| shape.spec).filter(|spec| spec.vocab_size > 0).ok_or_else(|| bad_input!("{label}: no size"))
     }
 
     /// The model of a config's text. `vocab_size` defaults to that of the byte tokenizer.

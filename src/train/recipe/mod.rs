@@ -91,7 +91,11 @@ impl Recipe {
         let tokenizer = tokenizer.with_chat(&config.data.chat, earlier)?;
         let base_spec = base.map(|base| &base.description.spec);
         let vocab_size = base_spec.map_or(tokenizer.vocab_size(), |spec| spec.vocab_size);
-        let spec = config.model.shape.as_ref().map(|shape| shape.spec(vocab_size)).or_else(|| base_spec.cloned());
+        let spec = config.model.shape.as_ref().map(|shape| match &start {
+            Some(start) => shape.continuing(&start.description.spec).spec(vocab_size),
+            None => shape.spec(vocab_size),
+        });
+        let spec = spec.or_else(|| base_spec.cloned());
         let spec = spec.ok_or_else(|| bad_input!("the config gives neither a model's shape nor `model.from`"))?;
         let mut spec = config.model.replace.apply(spec)?;
         spec.vocab_size = config.model.vocab_size.unwrap_or(spec.vocab_size);
