@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from train_step import (
     MODELS,
+    ConvProjection,
+    Gdn,
     Hybrid,
     Shape,
     compile_blocks,
@@ -29,12 +31,20 @@ CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
 
 
+def initialise(module: nn.Module) -> None:
+    """From train-hybrid's distributions, so that neither side starts ahead."""
+    if isinstance(module, nn.Linear):
+        nn.init.normal_(module.weight, std=0.02)
+    elif isinstance(module, ConvProjection):
+        nn.init.uniform_(module.taps, -0.5, 0.5)
+    elif isinstance(module, Gdn):
+        module.dt_bias.data = (0.001 * 100 ** torch.rand_like(module.dt_bias)).expm1().log()
+
+
 def build(s: Shape, fp8: bool) -> Hybrid:
     with torch.device(DEVICE):
         model = Hybrid(s, load_recurrence("flashqla" if CUDA else "torch"), load_conv("fla" if CUDA else "shifted"))
-    for module in model.modules():
-        if isinstance(module, nn.Linear):
-            nn.init.normal_(module.weight, std=0.02)
+    model.apply(initialise)
     if fp8:
         use_fp8(model)
     if CUDA:
