@@ -154,7 +154,7 @@ fn time_step(args: &StepArgs) -> Result<Value> {
     let mut recipe = args.config.recipe()?;
     let mut benchmark = Benchmark::new(&mut recipe, args.packed)?;
     let set_up = started.elapsed().as_secs_f64();
-    let first_step = (args.warmup > 0).then(|| benchmark.step_seconds(1)).transpose()?;
+    let first_step = (args.warmup > 0).then(|| benchmark.median_seconds(0, 1)).transpose()?;
     let seconds = benchmark.median_seconds(args.warmup.saturating_sub(1), args.steps)?;
     let estimate = benchmark.estimate;
     let compute = benchmark.compute().clone();
@@ -172,7 +172,7 @@ fn time_step(args: &StepArgs) -> Result<Value> {
         "host_peak_gib": if estimate.host > 0.0 { peak_of(&Device::Cpu)? } else { None },
         "estimated_host_gib": (estimate.host > 0.0).then(|| rounded(estimate.host / GIB, 3)),
         "set_up_s": rounded(set_up, 2),
-        "first_step_s": first_step.map(|seconds| rounded(set_up + seconds[0], 2)),
+        "first_step_s": first_step.map(|seconds| rounded(set_up + seconds, 2)),
     });
     if args.profile {
         report["kernels"] = kernel_list(&benchmark.profile()?);

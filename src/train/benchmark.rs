@@ -101,14 +101,14 @@ impl<'a> Benchmark<'a> {
         self.stepper.step(&self.data.micro_batches(batches_of), self.step, lr)
     }
 
-    /// The time from each step's end to the next one's. As in training, CUDA gets a step before the last has ended.
-    pub(crate) fn step_seconds(&mut self, steps: usize) -> Result<Vec<f64>> {
+    /// The time from each step's end to the next one's. With `overlap`, a step is queued before the last has ended.
+    fn step_seconds(&mut self, steps: usize, overlap: bool) -> Result<Vec<f64>> {
         let mut clock = Instant::now();
         let mut seconds = Vec::new();
         let mut queued = None;
         while seconds.len() < steps {
             let current = queued.take().map_or_else(|| self.enqueue(), Ok)?;
-            if self.compute().device.is_cuda() && seconds.len() + 1 < steps {
+            if overlap && seconds.len() + 1 < steps {
                 queued = Some(self.enqueue()?);
             }
             if !current.wait()?.grad_norm.is_finite() {
@@ -119,9 +119,14 @@ impl<'a> Benchmark<'a> {
         Ok(seconds)
     }
 
-    /// Of `steps` steps, after some `untimed` ones. The last of those fills the queue.
+    /// Of `steps` steps, after some `untimed` ones.
+    ///
+    /// On CUDA, steps overlap as they do in training, if an untimed one can fill the queue. The host then sees each end
+    /// late, as queueing the next step holds it up. So one more step follows, or the last would look short by that delay.
     pub(crate) fn median_seconds(&mut self, untimed: usize, steps: usize) -> Result<f64> {
-        let mut seconds = self.step_seconds(untimed + steps)?.split_off(untimed);
+        let overlap = self.compute().device.is_cuda() && untimed > 0;
+        let mut seconds = self.step_seconds(untimed + steps + usize::from(overlap), overlap)?;
+        let seconds = &mut seconds[untimed..][..steps];
         seconds.sort_by(f64::total_cmp);
         Ok(seconds[steps / 2])
     }
