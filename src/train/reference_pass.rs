@@ -50,7 +50,9 @@ impl ReferencePass<'_> {
         const NEED: &str =
             "the run now meets pairs that its reference has not scored, which needs the model that it started from";
         note!("computing the reference's log-probabilities of the pairs that are new to the run");
-        let recipe = Recipe::new(self.recipe.config.clone()).map_err(|cause| bad_input!("{NEED}: {cause}"))?;
+        let mut recipe = Recipe::new(self.recipe.config.clone()).map_err(|cause| bad_input!("{NEED}: {cause}"))?;
+        // Left out of the config, it is the checkpoint's, which may not be the base's.
+        recipe.spec.residual_mix = self.recipe.spec.residual_mix;
         if recipe.start_checksum()? != checksum {
             return Err(bad_input!(
                 "{NEED}, and `model.from` or `lora.from` now has other weights; name the very checkpoint"

@@ -164,4 +164,7 @@ fn the_residual_mix_follows_the_depth_but_saved_weights_keep_their_own() {
     sandbox.assert_same_run("run", "unbroken", 10);
     sandbox.train("tuned", &format!("{deep} --set model.from=run --stop-after 1"));
     assert_eq!(residual_mix_of(&sandbox, "tuned"), 0.2);
+
+    let forgetful = sandbox.train("forgetful", &format!("{deep} --set model.residual_mix=0.5 --stop-after 1"));
+    assert_says(&forgetful.stderr, "8 layers keep only 3.9e-3 of their input");
 }

@@ -24,8 +24,8 @@ impl<'a> Product<'a> {
     /// `alpha * a b + term`, where `term` was written for this product alone.
     pub(super) fn with_term(pass: &Pass, alpha: f64, [a, b]: [&'a Tensor; 2], term: &'a Tensor) -> Self {
         let product = Gemm { a, b, alpha, plus: Some(unscaled(term)), round_operands: pass.compute.round_products };
-        // A short batch waits on the host, which saves an allocation. A long one gains more from having its algorithm
-        // tuned, which needs a buffer of its own.
+        // Writing over the term saves an allocation, which counts in a short batch. A long one gains more from having its
+        // algorithm tuned, and that needs a buffer of its own.
         let is_short = pass.steps.is_none() && pass.documents.tokens() < FEWEST_TUNED_TOKENS;
         if is_short { Self::OverTerm(product) } else { Self::Plain(product) }
     }
@@ -41,7 +41,8 @@ impl<'a> Product<'a> {
         Ok(product)
     }
 
-    /// Runs it with no such op, into a new activation of `columns`. One that adds to `sum` is written over that.
+    /// Runs it with no such op, into a new activation of `columns`. One that adds to `sum`, or to a term of its own, is
+    /// written over that.
     pub fn stored(&self, pass: &Pass, columns: usize, sum: Option<&Tensor>) -> Result<Tensor> {
         match self {
             Self::Plain(Gemm { a, b, alpha, plus, .. }) => {

@@ -41,7 +41,8 @@ pub(crate) struct ModelSpec {
     /// x = sqrt(1 - t) x + sqrt(t) f(x).
     #[serde(default)]
     pub depth_scale: DepthScale,
-    /// That t, above 0 and below 1. Default: 1 / (2 x the layers), and at most 0.2; beside `from`, that model's.
+    /// That t, above 0 and below 1. Default: 1 / (2 x the layers), and at most 0.2; beside a `from` that mixes, that
+    /// model's.
     #[serde_inline_default(LARGEST_DEFAULT_MIX)]
     #[schemars(transform = positive, transform = below_one)]
     pub residual_mix: f64,
@@ -66,6 +67,20 @@ impl ModelSpec {
     /// With a fixed one, a deep stack would forget its input.
     pub(super) fn mix_for_depth(&self) -> f64 {
         (0.5 / self.layers.len() as f64).min(LARGEST_DEFAULT_MIX)
+    }
+
+    /// Says so if the mix leaves too little of the embedding for the last layer to learn from.
+    pub(crate) fn forgetfulness(&self) -> Option<String> {
+        let left = (1.0 - self.residual_mix).powi(self.layers.len() as i32);
+        (self.depth_scale == DepthScale::Residual && left < 0.05).then(|| {
+            format!(
+                "with `model.residual_mix` = {}, {} layers keep only {left:.1e} of their input, and may learn very little; \
+                 the default for this depth is {}",
+                self.residual_mix,
+                self.layers.len(),
+                self.mix_for_depth()
+            )
+        })
     }
 
     /// What changed since `before`, a phrase for each key. The names of the layers do not count.

@@ -66,6 +66,8 @@ impl Recipe {
                 warning!("compared with {}, {change}", start.folder.display());
             }
             recipe.config.model.replace.ignored(&recipe.spec).iter().for_each(|ignored| warning!("{ignored}"));
+        } else if let Some(forgetfulness) = recipe.spec.forgetfulness() {
+            warning!("{forgetfulness}");
         }
         recipe.with_adapters(false)?.with_teacher(false)
     }

@@ -38,7 +38,7 @@ pub(crate) trait DotRows: Copy + Sync {
     /// `count` values of a block from `at` on, and zeros after them.
     ///
     /// # Safety
-    /// The block has those values, which nothing writes meanwhile, and `count` is at most a vector.
+    /// `block` is one of this matrix's, which nothing writes meanwhile. It has those values, and `count` is at most a vector.
     unsafe fn load<S: Simd>(self, simd: S, block: *const u8, at: usize, count: usize) -> S::f32s;
 }
 

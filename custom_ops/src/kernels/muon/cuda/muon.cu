@@ -80,7 +80,7 @@ struct Tile {
                   (is_tall ? down : across) * TILE + own_column;
     }
 
-    // How many elements of the quad exist, if fewer than four.
+    // From the quad's first element to the row's end. It may be negative, or over four.
     __device__ int count(int turn) const { return row + turn * ROWS_AT_ONCE < stack.rows ? stack.columns - column : 0; }
 
     __device__ int64_t in_parameter(int turn) const {
