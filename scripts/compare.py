@@ -111,11 +111,10 @@ def our_learning(program: Path, model: str, text: str, *changes: str) -> Outcome
 def learning(program: Path, model: str, text: str, args: argparse.Namespace) -> Iterator[Row]:
     """A rate falls to zero at a run's end, so a side that misses the loss trains again, for 5% more of the epoch."""
     fp8 = torch.cuda.is_available()
-    precision, in_fp8 = ["train.precision=fp8"] * fp8, " in FP8" * fp8
 
     def ours(steps: int) -> Outcome:
         changes = ["optimizer.type=muon", f"optimizer.lr={args.muon_lr}", f"train.steps={steps}"]
-        return our_learning(program, model, text, *changes, *precision)
+        return our_learning(program, model, text, *changes, *["train.precision=fp8"] * fp8)
 
     def theirs(steps: int) -> Outcome:
         run = peer("learning.py", model, text, f"--steps={steps}", f"--lr={args.muon_lr}", "--muon", *["--fp8"] * fp8)
@@ -124,13 +123,13 @@ def learning(program: Path, model: str, text: str, args: argparse.Namespace) -> 
     def row(name: str, run: Outcome) -> Row:
         return {"Run": name, "Steps": run.steps, "Validation loss": f"{run.loss:.4f}", "Seconds": f"{run.seconds:.1f}"}
 
-    target = our_learning(program, model, text, "train.epochs=1", f"optimizer.lr={args.adamw_lr}", *precision)
-    yield row(f"Ours, AdamW{in_fp8}: the target", target)
+    target = our_learning(program, model, text, "train.epochs=1", f"optimizer.lr={args.adamw_lr}")
+    yield row("Ours, AdamW: the target", target)
     seconds = []
     for name, train in (("Ours", ours), ("PyTorch", theirs)):
         for percent in range(args.first_percent, 200, 5):
             run = train(round(target.steps * percent / 100))
-            yield row(f"{name}, Muon{in_fp8}{'' if run.loss <= target.loss else ': too short'}", run)
+            yield row(f"{name}, Muon{' and FP8' * fp8}{'' if run.loss <= target.loss else ': too short'}", run)
             if run.loss <= target.loss:
                 seconds.append(run.seconds)
                 break
