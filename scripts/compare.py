@@ -13,12 +13,14 @@ for minutes at each new shape.
 
 import argparse
 import json
+import math
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -109,15 +111,19 @@ def our_learning(program: Path, model: str, text: str, *changes: str) -> Outcome
 
 
 def learning(program: Path, model: str, text: str, args: argparse.Namespace) -> Iterator[Row]:
-    """A rate falls to zero at a run's end, so a side that misses the loss trains again, for 5% more of the epoch."""
+    """A rate falls to zero at a run's end, so a side that misses the loss trains again, for 5% more of the epoch.
+
+    PyTorch's Muon can cost more than it saves, so that side tries both optimizers, and its faster one counts.
+    """
     fp8 = torch.cuda.is_available()
+    in_fp8 = " and FP8" * fp8
 
     def ours(steps: int) -> Outcome:
         changes = ["optimizer.type=muon", f"optimizer.lr={args.muon_lr}", f"train.steps={steps}"]
         return our_learning(program, model, text, *changes, *["train.precision=fp8"] * fp8)
 
-    def theirs(steps: int) -> Outcome:
-        run = peer("learning.py", model, text, f"--steps={steps}", f"--lr={args.muon_lr}", "--muon", *["--fp8"] * fp8)
+    def theirs(flags: list[str], steps: int) -> Outcome:
+        run = peer("learning.py", model, text, f"--steps={steps}", *flags, *["--fp8"] * fp8)
         return Outcome(run["valid_loss"], run["seconds"], steps)
 
     def row(name: str, run: Outcome) -> Row:
@@ -125,17 +131,23 @@ def learning(program: Path, model: str, text: str, args: argparse.Namespace) -> 
 
     target = our_learning(program, model, text, "train.epochs=1", f"optimizer.lr={args.adamw_lr}")
     yield row("Ours, AdamW: the target", target)
-    seconds = []
-    for name, train in (("Ours", ours), ("PyTorch", theirs)):
-        for percent in range(args.first_percent, 200, 5):
+    contenders: list[tuple[str, int, Callable[[int], Outcome]]] = [
+        ("Ours, Muon", args.first_percent, ours),
+        ("PyTorch, AdamW", 100, partial(theirs, [f"--lr={args.adamw_lr}"])),
+        ("PyTorch, Muon", args.first_percent, partial(theirs, [f"--lr={args.muon_lr}", "--muon"])),
+    ]
+    seconds: list[float] = []
+    for name, first_percent, train in contenders:
+        for percent in range(first_percent, 200, 5):
             run = train(round(target.steps * percent / 100))
-            yield row(f"{name}, Muon{' and FP8' * fp8}{'' if run.loss <= target.loss else ': too short'}", run)
-            if run.loss <= target.loss:
+            yield row(f"{name}{in_fp8}{'' if run.loss <= target.loss else ': too short'}", run)
+            # A longer run could not beat PyTorch's other optimizer.
+            if run.loss <= target.loss or run.seconds > min(seconds[1:], default=math.inf):
                 seconds.append(run.seconds)
                 break
         else:
             sys.exit(f"{name}: two epochs do not reach the target")
-    print(f"\nPyTorch takes {seconds[1] / seconds[0]:.2f} times as long.")
+    print(f"\nPyTorch takes {min(seconds[1:]) / seconds[0]:.2f} times as long.")
 
 
 def transformers_gdn_ms() -> float:
@@ -225,9 +237,9 @@ def main() -> None:
     parser.add_argument("program", type=Path)
     parser.add_argument("what", choices=("step", "learn", "muon", "gdn", "attention", "lora"))
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--adamw-lr", type=float, default=1e-3, help="learn: the target's rate")
-    parser.add_argument("--muon-lr", type=float, default=3e-3, help="learn: both sides' rate")
-    parser.add_argument("--first-percent", type=int, default=60, help="learn: how much of the epoch they try first")
+    parser.add_argument("--adamw-lr", type=float, default=1e-3, help="learn: AdamW's rate")
+    parser.add_argument("--muon-lr", type=float, default=3e-3, help="learn: Muon's rate")
+    parser.add_argument("--first-percent", type=int, default=70, help="learn: how much of the epoch Muon tries first")
     args = parser.parse_args()
     program, cuda = args.program.resolve(), torch.cuda.is_available()
     if args.what == "lora":
