@@ -30,7 +30,3 @@ pub use memory_use::MemoryUse;
 pub(crate) use poison::with_poisoned_memory;
 pub use replay::Replay;
 pub use stored::{first_beyond, from_stored, to_stored};
-
-/// A card tunes no product of fewer tokens. Short batches come in a dozen lengths, and a race for each would take as long
-/// as a hundred steps.
-pub const FEWEST_TUNED_TOKENS: usize = 2048;

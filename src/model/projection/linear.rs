@@ -6,8 +6,8 @@
 
 use candle_core::{Error, Result, Tensor};
 use hybrid_ops::backend;
-use hybrid_ops::kernels::Kernels;
 use hybrid_ops::kernels::fp8::{COLUMN_MULTIPLE, Fp8Gemm, Scale};
+use hybrid_ops::kernels::{Kernels, Scaled};
 
 use super::adapters::Adapters;
 use super::fp8;
@@ -185,16 +185,19 @@ impl Projection {
         run: impl FnOnce(Product) -> Result<T>,
     ) -> Result<(T, Saved)> {
         let width = weight.dim(0)?;
+        let product = |x: &Tensor, weight: &Tensor, plus: Option<Scaled>| {
+            run(Product::plain(pass, epilogue.scale, [x, &weight.t()?], plus))
+        };
         let Some(adapters) = self.adapters.as_ref().filter(|_| pass.has_adapters) else {
-            let y = run(Product::plain(pass, epilogue.scale, [&x.values, &weight.t()?], epilogue.plus))?;
-            return Ok((y, Saved::default()));
+            return Ok((product(&x.values, weight, epilogue.plus)?, Saved::default()));
         };
         let narrowed = adapters.narrowed(pass, &adapters.dropped(pass, &x.values)?)?;
+        let term;
         let y = match adapters.join(pass, &x, &narrowed, weight)? {
-            Some((x, weight)) => run(Product::plain(pass, epilogue.scale, [&x, &weight.t()?], epilogue.plus))?,
+            Some((x, weight)) => product(&x, &weight, epilogue.plus)?,
             None => {
-                let term = &adapters.forward(pass, &narrowed, width, epilogue)?;
-                run(Product::with_term(pass, epilogue.scale, [&x.values, &weight.t()?], term))?
+                term = adapters.forward(pass, &narrowed, width, epilogue)?;
+                product(&x.values, weight, Some(unscaled(&term)))?
             }
         };
         Ok((y, Saved { narrowed: Some(narrowed), weight_scale: None }))
@@ -266,9 +269,10 @@ impl Projection {
             None => run(Product::plain(pass, scale, [&dy.values, &weight], dx.map(unscaled)), input_forms)?,
             Some((adapters, d_narrowed)) => match adapters.join_gradient(pass, scale, &dy, d_narrowed, &weight)? {
                 Some((dy, weight)) => run(Product::plain(pass, scale, [&dy, &weight], dx.map(unscaled)), input_forms)?,
+                // Into a buffer of its own, since only such a product has its algorithm tuned.
                 None => {
                     let term = &adapters.input_gradient(pass, d_narrowed, dx)?;
-                    run(Product::with_term(pass, scale, [&dy.values, &weight], term), input_forms)?
+                    run(Product::plain(pass, scale, [&dy.values, &weight], Some(unscaled(term))), input_forms)?
                 }
             },
         };

@@ -1,17 +1,14 @@
 //! A projection's product before it has run, for a layer that has an op to put in its epilogue.
 
 use candle_core::{Result, Tensor, bail};
-use hybrid_ops::backend::FEWEST_TUNED_TOKENS;
 use hybrid_ops::kernels::Scaled;
 use hybrid_ops::kernels::fp8::Fp8Gemm;
 use hybrid_ops::kernels::gemm::Gemm;
 
-use crate::model::pass::{Pass, unscaled};
+use crate::model::pass::Pass;
 
 pub(in crate::model) enum Product<'a> {
     Plain(Gemm<'a>),
-    /// One whose `plus` nothing else needs, so that the result may take its place.
-    OverTerm(Gemm<'a>),
     Fp8(Fp8Gemm<'a>),
 }
 
@@ -21,18 +18,9 @@ impl<'a> Product<'a> {
         Self::Plain(Gemm { a, b, alpha, plus, round_operands: pass.compute.round_products })
     }
 
-    /// `alpha * a b + term`, where `term` was written for this product alone.
-    pub(super) fn with_term(pass: &Pass, alpha: f64, [a, b]: [&'a Tensor; 2], term: &'a Tensor) -> Self {
-        let product = Gemm { a, b, alpha, plus: Some(unscaled(term)), round_operands: pass.compute.round_products };
-        // Writing over the term saves an allocation, which counts in a short batch. A long one gains more from having its
-        // algorithm tuned, and that needs a buffer of its own.
-        let is_short = pass.steps.is_none() && pass.documents.tokens() < FEWEST_TUNED_TOKENS;
-        if is_short { Self::OverTerm(product) } else { Self::Plain(product) }
-    }
-
     /// For a caller that knows which it is, like the next.
     pub fn in_compute_type(&self) -> Result<&Gemm<'a>> {
-        let (Self::Plain(product) | Self::OverTerm(product)) = self else { bail!("this product is in FP8") };
+        let Self::Plain(product) = self else { bail!("this product is in FP8") };
         Ok(product)
     }
 
@@ -41,17 +29,13 @@ impl<'a> Product<'a> {
         Ok(product)
     }
 
-    /// Runs it with no such op, into a new activation of `columns`. One that adds to `sum`, or to a term of its own, is
-    /// written over that.
+    /// Runs it with no such op, into a new activation of `columns`. One that adds to `sum` is written over that.
     pub fn stored(&self, pass: &Pass, columns: usize, sum: Option<&Tensor>) -> Result<Tensor> {
         match self {
             Self::Plain(Gemm { a, b, alpha, plus, .. }) => {
                 let sum = sum.filter(|sum| plus.is_some_and(|plus| plus.tensor.id() == sum.id()));
                 let out = sum.cloned().map_or_else(|| pass.activation(columns), Ok)?;
                 pass.product(*alpha, a, b, *plus, &out).map(|()| out)
-            }
-            Self::OverTerm(product) => {
-                Self::Plain(*product).stored(pass, columns, product.plus.map(|plus| plus.tensor))
             }
             Self::Fp8(product) => {
                 let out = pass.activation(columns)?;

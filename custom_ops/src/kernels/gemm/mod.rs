@@ -20,7 +20,6 @@ use super::check::{Check, has_contiguous_rows};
 use super::{Kernels, Scaled, wide};
 
 /// `out = alpha * a b + plus`.
-#[derive(Clone, Copy)]
 pub struct Gemm<'a> {
     /// `[M, K]`, with contiguous rows or contiguous columns.
     pub a: &'a Tensor,

@@ -10,10 +10,12 @@ use cudarc::cublaslt::sys::cublasLtMatmulAlgo_t as Algorithm;
 
 use super::Product;
 use crate::backend::cuda::{Gpu, Launch, Pointer, Rows};
-use crate::backend::{FEWEST_TUNED_TOKENS, zeros};
+use crate::backend::zeros;
 
 /// Smaller products gain less than a race costs.
 const MIN_MULTIPLICATIONS: usize = 1 << 34;
+/// Short batches come in a dozen lengths, and a race for each would take as long as a hundred steps.
+const FEWEST_TOKENS: usize = 2048;
 /// The algorithms take turns, since a card under load changes its clock.
 const ROUNDS: usize = 4;
 const RUNS_A_ROUND: usize = 2;
@@ -24,7 +26,7 @@ pub(super) fn is_worthwhile(product: &Product) -> bool {
     let tokens = if product.out_type == DType::BF16 { product.m } else { product.k };
     !product.adds_to_output()
         && product.operand_type != DType::F32
-        && tokens >= FEWEST_TUNED_TOKENS
+        && tokens >= FEWEST_TOKENS
         && (product.m * product.n).saturating_mul(product.k) >= MIN_MULTIPLICATIONS
 }
 
