@@ -1,4 +1,4 @@
-// What every kernel file needs: the argument types of arguments.rs, and sums across a warp.
+// What every kernel file needs: the argument types of arguments.rs, sums across a warp, and fast special functions.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -26,4 +26,18 @@ __device__ __forceinline__ float lane_sum(float x, int lanes = WARP) {
         if (step < lanes) x += __shfl_xor_sync(ALL_LANES, x, step);
     }
     return x;
+}
+
+// 2^x in one instruction, within 2 ulp. Gives 0 for -inf, and flushes results under 2^-126 to 0.
+__device__ __forceinline__ float fast_exp2(float x) {
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+// 1 / x in one instruction, within 1 ulp.
+__device__ __forceinline__ float fast_reciprocal(float x) {
+    float y;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
 }

@@ -8,11 +8,7 @@ constexpr int MAX_THREADS = 1024;
 constexpr float LOWEST = -3e38f;
 
 // `__expf` takes three more instructions, for results of under 1e-38.
-__device__ __forceinline__ float flushed_exp(float x) {
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.4426950409f));
-    return power;
-}
+__device__ __forceinline__ float flushed_exp(float x) { return fast_exp2(x * 1.4426950409f); }
 
 // sum(exp(x)), held as exp(peak) * sum.
 struct ExpSum {

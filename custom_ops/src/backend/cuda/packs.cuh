@@ -112,12 +112,7 @@ __device__ __forceinline__ void store(T* target, int count, const Floats& values
 }
 
 // Four instructions: the intrinsics add as many again, to handle denormals that cannot matter beside the 1.
-__device__ __forceinline__ float sigmoid(float x) {
-    float power, inverse;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.4426950409f));
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1.0f + power));
-    return inverse;
-}
+__device__ __forceinline__ float sigmoid(float x) { return fast_reciprocal(1.0f + fast_exp2(x * -1.4426950409f)); }
 
 // `lane_sum` for a number of lanes that only the launch knows. It has no branch, so that other work can fill its waits.
 __device__ __forceinline__ float group_sum(float x, int lanes) {
