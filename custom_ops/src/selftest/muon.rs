@@ -19,6 +19,7 @@ pub(super) fn cases() -> Vec<Case> {
         muon("thin factors", &[[1, 4, 300], [1, 130, 16], [2, 1, 7]], 1.0, noise),
         muon("three tiles a side, Gram form", &[[1, 700, 520]], 1.0, noise),
         muon("two tiles a side, standard form", &[[2, 330, 380]], 1.0, noise),
+        muon("over 16 tiles long, which several blocks normalise", &[[2, 40, 1100]], 1.0, noise),
         muon("zero gradients", &[[1, 70, 200]], 1.0, |values| values.fill(0.0)),
     ]
 }
