@@ -10,7 +10,7 @@ use half::bf16;
 
 use super::fetch::prefetch;
 use super::scratch::LINE;
-use super::{Lanes, Matrix, Scratch, Simd, parallel, threads_for, vectorized};
+use super::{Lanes, Matrix, Scratch, Simd, nth, parallel, threads_for, vectorized};
 
 /// The rows of B in a tile.
 pub(crate) const DOT_STREAMS: usize = 4;
@@ -130,9 +130,7 @@ pub(crate) fn for_dot_shares(a: Matrix, outputs: usize, task: &(dyn Fn(Range<usi
     // Reading a value of B takes longer than eight multiply-adds.
     let work = (a.height().max(8) * outputs).saturating_mul(a.width());
     let share = outputs.div_ceil(threads_for(work) * TASKS_A_THREAD).clamp(1, TASK_ROWS).next_multiple_of(DOT_STREAMS);
-    parallel(outputs.div_ceil(share), work, &|index, scratch| {
-        task(index * share..outputs.min((index + 1) * share), scratch);
-    });
+    parallel(outputs.div_ceil(share), work, &|index, scratch| task(nth(index, share, outputs), scratch));
 }
 
 /// `out = alpha * A B' + factor * plus`. `plus` may be `out` itself.

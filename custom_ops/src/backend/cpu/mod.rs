@@ -29,7 +29,7 @@ pub use memory::{keep_freed_memory, return_freed_memory};
 pub(crate) use product::{PACKED_DEPTH, PACKED_STRIDE, Product, TILE_ROWS, Zeros, tile_columns};
 pub(crate) use pulp::Simd;
 pub(crate) use scratch::Scratch;
-pub(crate) use threads::{Extent, as_if_on_threads, for_row_blocks, parallel, sum_row_blocks, threads_for};
+pub(crate) use threads::{Extent, as_if_on_threads, for_row_blocks, nth, parallel, sum_row_blocks, threads_for};
 pub use threads::{join_thread_pool, with_threads_awake};
 pub(crate) use transpose::transpose;
 pub(crate) use vector::{Lanes, Vector};

@@ -108,6 +108,11 @@ pub(crate) fn parallel(tasks: usize, work: usize, task: &(dyn Fn(usize, &Scratch
     });
 }
 
+/// The `index`th run of `size` in `0..end`; empty past the last.
+pub(crate) fn nth(index: usize, size: usize, end: usize) -> Range<usize> {
+    end.min(index * size)..end.min((index + 1) * size)
+}
+
 /// The size of a row-wise job.
 #[derive(Clone, Copy)]
 pub(crate) struct Extent {
@@ -131,7 +136,7 @@ impl Extent {
     fn in_blocks(self, height: usize, task: &(dyn Fn(usize, Range<usize>, &Scratch) + Sync)) {
         let work = (self.rows * self.elements).saturating_mul(WORK_PER_ELEMENT);
         parallel(self.rows.div_ceil(height), work, &|block, scratch| {
-            task(block, block * height..self.rows.min((block + 1) * height), scratch);
+            task(block, nth(block, height, self.rows), scratch);
         });
     }
 }

@@ -13,10 +13,10 @@ use std::ops::Range;
 use candle_core::{Result, Tensor};
 
 use super::Gemm;
-use crate::backend::cpu::{Bf16Unit, Matrix, Operand, Product, Scratch, parallel, rows, threads_for, vectorized};
+use crate::backend::cpu::{Bf16Unit, Matrix, Operand, Product, Scratch, nth, parallel, rows, threads_for, vectorized};
 use crate::kernels::Scaled;
 use crate::kernels::check::has_contiguous_rows;
-use pack::{Format, Packer, nth};
+use pack::{Format, Packer};
 pub(super) use step::step;
 
 /// The most rows in a task: packing B is then under 1% of its time.

@@ -1,16 +1,9 @@
 //! Copies operands into the layout of `Product::of_packed`, rounding them to bf16 on the way if asked to.
 
-use std::ops::Range;
-
 use crate::backend::cpu::{
-    Bf16Unit, Matrix, Operand, PACKED_DEPTH, PACKED_STRIDE, Product, Scratch, TILE_ROWS, fetch_row, rows, tile_columns,
-    transpose, vectorized,
+    Bf16Unit, Matrix, Operand, PACKED_DEPTH, PACKED_STRIDE, Product, Scratch, TILE_ROWS, fetch_row, nth, rows,
+    tile_columns, transpose, vectorized,
 };
-
-/// The `index`th run of `size` in `0..end`; empty past the last.
-pub(super) fn nth(index: usize, size: usize, end: usize) -> Range<usize> {
-    end.min(index * size)..end.min((index + 1) * size)
-}
 
 /// How elements are stored and multiplied. A *word* is one f32, or the bf16 values of two inner indices.
 #[derive(Clone, Copy)]
