@@ -19,8 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -110,44 +109,61 @@ def our_learning(program: Path, model: str, text: str, *changes: str) -> Outcome
         return read_run(Path(folder) / "run")
 
 
+def longer(percent: int, loss: float, target: float) -> int:
+    """The next share of the epoch to try after a miss, in steps of 5%, if loss falls no faster than steps ** -0.2."""
+    return max(percent + 5, 5 * math.floor(percent * (loss / target) ** 5 / 5))
+
+
 def learning(program: Path, model: str, text: str, args: argparse.Namespace) -> Iterator[Row]:
-    """A rate falls to zero at a run's end, so a side that misses the loss trains again, for 5% more of the epoch.
+    """A rate falls to zero at a run's end, so a side that misses the loss trains again, for longer.
 
-    PyTorch's Muon can cost more than it saves, so that side tries both optimizers, and its faster one counts.
+    For PyTorch, FP8 and Muon can each cost more than they save. So its step is timed in every setting, and the run
+    that would end soonest goes first. The first to reach the loss is then its best.
     """
-    fp8 = torch.cuda.is_available()
-    in_fp8 = " and FP8" * fp8
+    cuda = torch.cuda.is_available()
+    precisions = {"bf16": [], "FP8": ["--fp8"]} if cuda else {"f32": []}
+    optimizers = {"AdamW": [f"--lr={args.adamw_lr}"], "Muon": [f"--lr={args.muon_lr}", "--muon"]}
+    target = our_learning(program, model, text, "train.epochs=1", f"optimizer.lr={args.adamw_lr}")
 
-    def ours(steps: int) -> Outcome:
-        changes = ["optimizer.type=muon", f"optimizer.lr={args.muon_lr}", f"train.steps={steps}"]
-        return our_learning(program, model, text, *changes, *["train.precision=fp8"] * fp8)
-
-    def theirs(flags: list[str], steps: int) -> Outcome:
-        run = peer("learning.py", model, text, f"--steps={steps}", *flags, *["--fp8"] * fp8)
-        return Outcome(run["valid_loss"], run["seconds"], steps)
+    def steps(percent: int) -> int:
+        if percent > 200:
+            sys.exit("two epochs do not reach the target")
+        return round(target.steps * percent / 100)
 
     def row(name: str, run: Outcome) -> Row:
-        return {"Run": name, "Steps": run.steps, "Validation loss": f"{run.loss:.4f}", "Seconds": f"{run.seconds:.1f}"}
+        return {
+            "Run": name + ": too short" * (run.loss > target.loss),
+            "Steps": run.steps,
+            "Validation loss": f"{run.loss:.4f}",
+            "Seconds": f"{run.seconds:.1f}",
+        }
 
-    target = our_learning(program, model, text, "train.epochs=1", f"optimizer.lr={args.adamw_lr}")
     yield row("Ours, AdamW: the target", target)
-    contenders: list[tuple[str, int, Callable[[int], Outcome]]] = [
-        ("Ours, Muon", args.first_percent, ours),
-        ("PyTorch, AdamW", 100, partial(theirs, [f"--lr={args.adamw_lr}"])),
-        ("PyTorch, Muon", args.first_percent, partial(theirs, [f"--lr={args.muon_lr}", "--muon"])),
-    ]
-    seconds: list[float] = []
-    for name, first_percent, train in contenders:
-        for percent in range(first_percent, 200, 5):
-            run = train(round(target.steps * percent / 100))
-            yield row(f"{name}{in_fp8}{'' if run.loss <= target.loss else ': too short'}", run)
-            # A longer run could not beat PyTorch's other optimizer.
-            if run.loss <= target.loss or run.seconds > min(seconds[1:], default=math.inf):
-                seconds.append(run.seconds)
-                break
-        else:
-            sys.exit(f"{name}: two epochs do not reach the target")
-    print(f"\nPyTorch takes {min(seconds[1:]) / seconds[0]:.2f} times as long.")
+    percent = args.first_percent
+    changes = ["optimizer.type=muon", f"optimizer.lr={args.muon_lr}", *["train.precision=fp8"] * cuda]
+    while True:
+        ours = our_learning(program, model, text, f"train.steps={steps(percent)}", *changes)
+        yield row("Ours, Muon" + " in FP8" * cuda, ours)
+        if ours.loss <= target.loss:
+            break
+        percent = longer(percent, ours.loss, target.loss)
+
+    step_ms = {
+        (optimizer, precision): ms
+        for precision, flags in precisions.items()
+        for optimizer, ms in peer("learning.py", model, text, "--time-steps", *flags).items()
+    }
+    print("PyTorch's step, ms:", *(f"{o} in {p} {ms:.1f};" for (o, p), ms in step_ms.items()), file=sys.stderr)
+    percents = {setting: 100 if setting[0] == "AdamW" else args.first_percent for setting in step_ms}
+    while True:
+        setting = optimizer, precision = min(step_ms, key=lambda setting: percents[setting] * step_ms[setting])
+        count = steps(percents[setting])
+        run = peer("learning.py", model, text, f"--steps={count}", *optimizers[optimizer], *precisions[precision])
+        yield row(f"PyTorch, {optimizer} in {precision}", Outcome(run["valid_loss"], run["seconds"], count))
+        if run["valid_loss"] <= target.loss:
+            print(f"\nPyTorch takes {run['seconds'] / ours.seconds:.2f} times as long.")
+            return
+        percents[setting] = longer(percents[setting], run["valid_loss"], target.loss)
 
 
 def transformers_gdn_ms() -> float:
@@ -239,7 +255,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*")
     parser.add_argument("--adamw-lr", type=float, default=1e-3, help="learn: AdamW's rate")
     parser.add_argument("--muon-lr", type=float, default=3e-3, help="learn: Muon's rate")
-    parser.add_argument("--first-percent", type=int, default=70, help="learn: how much of the epoch Muon tries first")
+    parser.add_argument("--first-percent", type=int, default=75, help="learn: how much of the epoch Muon tries first")
     args = parser.parse_args()
     program, cuda = args.program.resolve(), torch.cuda.is_available()
     if args.what == "lora":

@@ -1,7 +1,8 @@
 """Trains train_step.py's hybrid on a file's bytes: learning.py MODEL TEXT --steps N --lr LR [--muon] [--fp8].
 
 The last 1% of the file is held out. The rate rises for 5% of the steps, and then falls in a straight line to zero.
-Prints one JSON line, whose seconds leave out compiling and validation.
+Prints one JSON line, whose seconds leave out compiling and validation. With --time-steps, it instead gives the
+milliseconds of a step with each optimizer.
 """
 
 import argparse
@@ -71,6 +72,12 @@ def train(model: Hybrid, batches: list[Tensor], lr: float, muon: bool) -> float:
     return time.perf_counter() - start
 
 
+def step_ms(model: Hybrid, batches: list[Tensor], muon: bool) -> float:
+    """The second of two short runs, since the first starts the optimizer's kernels."""
+    train(model, batches[:3], 0.0, muon)
+    return 1e3 * train(model, batches, 0.0, muon) / len(batches)
+
+
 def validate(model: Hybrid, rows: Tensor, batch: int) -> float:
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         return sum(loss_of(model, part, CUDA).item() * len(part) for part in rows.split(batch)) / len(rows)
@@ -80,10 +87,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--steps", type=int, required=True)
-    parser.add_argument("--lr", type=float, required=True)
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--muon", action="store_true")
     parser.add_argument("--fp8", action="store_true")
+    parser.add_argument("--time-steps", action="store_true")
     args = parser.parse_args()
     torch.manual_seed(1)
     s = replace(MODELS[args.model], vocab=264)
@@ -91,8 +99,12 @@ def main() -> None:
     rows, valid = (part.unfold(0, s.tokens + 1, s.tokens) for part in text.tensor_split([len(text) * 99 // 100]))
     order = torch.cat([torch.randperm(len(rows)) for _ in range(args.steps * s.batch // len(rows) + 1)])
     model = build(s, args.fp8)
-    seconds = train(model, list(rows[order].split(s.batch)[: args.steps]), args.lr, args.muon)
-    print(json.dumps({"seconds": seconds, "valid_loss": validate(model, valid, s.batch)}))
+    batches = list(rows[order].split(s.batch)[: args.steps])
+    if args.time_steps:
+        print(json.dumps({"AdamW": step_ms(model, batches, muon=False), "Muon": step_ms(model, batches, muon=True)}))
+    else:
+        seconds = train(model, batches, args.lr, args.muon)
+        print(json.dumps({"seconds": seconds, "valid_loss": validate(model, valid, s.batch)}))
 
 
 if __name__ == "__main__":
