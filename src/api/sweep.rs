@@ -26,7 +26,7 @@ use crate::train::sweep::{self, Plan};
 /// ```
 pub fn sweep(config: &Config, folder: impl AsRef<Path>) -> Result<Comparison> {
     let folder = folder.as_ref();
-    let plan = Plan::new(config.sweep_runs()?, folder)?.with_defaults_of(folder)?;
+    let plan = Plan::for_folder(config.sweep_runs()?, folder)?;
     sweep::run_here(&plan, folder, &|input, out| {
         let options = TrainOptions::default().out(out).resume(true).quiet(true);
         Trainer::with_options(&Config::load(input)?, &options)?.train().map(drop)

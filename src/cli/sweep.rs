@@ -36,7 +36,7 @@ pub(super) struct SweepArgs {
 pub(super) fn run(args: &SweepArgs) -> Result<()> {
     let path = &args.config.config;
     let folder = &args.out.clone().unwrap_or_else(|| Path::new("runs").join(path.file_stem().unwrap_or_default()));
-    let plan = Plan::new(load_sweep(path, &args.config.assignments())?, folder)?.with_defaults_of(folder)?;
+    let plan = Plan::for_folder(load_sweep(path, &args.config.assignments())?, folder)?;
     if args.dry_run {
         return output(table(&plan, &sweep::preview(&plan, folder)?));
     }

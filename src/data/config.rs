@@ -46,9 +46,20 @@ pub(crate) struct DataConfig {
     /// false puts one document in each row.
     #[serde_inline_default(true)]
     pub pack: bool,
+    /// Which [chats share a row](chats.md#packing). Default: `"best_fit"`, or `"in_order"` with `shuffle = false`.
+    #[schemars(default, with = "Packing")]
+    pub packing: Option<Packing>,
     /// A new order of rows in each epoch.
     #[serde_inline_default(true)]
     pub shuffle: bool,
+}
+
+/// How chats are packed into rows.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Packing {
+    BestFit,
+    InOrder,
 }
 
 /// Its paths and globs are absolute.
@@ -189,6 +200,15 @@ impl DataConfig {
 
     pub(crate) fn seq_len(&self) -> usize {
         self.seq_len.unwrap_or(USUAL_SEQ_LEN)
+    }
+
+    pub(crate) fn packing(&self) -> Packing {
+        self.packing.unwrap_or(self.default_packing())
+    }
+
+    /// Whoever turns `shuffle` off asks for the order of the files.
+    pub(crate) fn default_packing(&self) -> Packing {
+        if self.shuffle { Packing::BestFit } else { Packing::InOrder }
     }
 
     /// The inputs of a full row. Each side of a pair may have `seq_len`.

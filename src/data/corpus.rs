@@ -1,7 +1,7 @@
 //! Tokenised documents: stores, or stretches of them, end to end.
 //!
 //! A document of n tokens has n - 1 inputs: its last token is only ever a target. Numbering the inputs of all
-//! documents in one sequence makes every row, however it is cut, a plain range of those numbers.
+//! documents in one sequence makes every row, however it is cut, one or more plain ranges of those numbers.
 
 use std::collections::BTreeSet;
 use std::fmt;

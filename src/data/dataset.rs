@@ -20,6 +20,8 @@ pub(crate) struct Dataset {
     pub has_usual_rows: bool,
     /// Whether some chat of the training data has targets past the end of its row.
     pub cuts_chats: bool,
+    /// Whether `data.packing` bears on the rows.
+    pub packs_chats: bool,
     /// The inputs of the longest document, or pair, that a pass of validation takes. Tasks are not counted.
     pub longest_valid_row: usize,
     pub(super) training_files: Vec<TrainingFiles>,
@@ -87,6 +89,7 @@ impl Dataset {
         let mut training_files = Vec::new();
         let mut has_usual_rows = true;
         let mut cuts_chats = false;
+        let mut packs_chats = false;
         let names_no_validation = config.valid.is_none() && config.valid_fraction.is_none();
         let purpose = if names_no_validation { Purpose::TrainingAndValidation } else { Purpose::Training };
         for source in &sources {
@@ -120,8 +123,9 @@ impl Dataset {
                 fit.report("training", shape.train, LENGTH_KEY)?;
                 has_usual_rows &= fit.is_same_at(config.seq_len(), shape.train);
                 cuts_chats |= fit.dropped_targets > 0;
+                packs_chats |= config.pack;
             }
-            weighted.push((Source::Files(rows_of(corpus, config.pack, shape.train)?), source.weight));
+            weighted.push((Source::Files(rows_of(corpus, config, shape.train)?), source.weight));
         }
 
         let valid = match (&config.valid, config.valid_fraction) {
@@ -155,7 +159,7 @@ impl Dataset {
         }
         super::cache::trim_cache()?;
         let train = Arc::new(Mixture::new(weighted));
-        Ok(Self { train, valid, has_usual_rows, cuts_chats, longest_valid_row, training_files })
+        Ok(Self { train, valid, has_usual_rows, cuts_chats, packs_chats, longest_valid_row, training_files })
     }
 }
 
@@ -239,10 +243,10 @@ fn hold_out(corpus: &mut Corpus, fraction: f64) -> Result<Corpus> {
     Ok(held_out)
 }
 
-fn rows_of(corpus: Corpus, pack: bool, lengths: Lengths) -> Result<Rows> {
+fn rows_of(corpus: Corpus, config: &DataConfig, lengths: Lengths) -> Result<Rows> {
     let seq_len = lengths.text;
-    let rows = match pack {
-        true if corpus.has_masks() => Rows::packed_with_chats(corpus, lengths)?,
+    let rows = match config.pack {
+        true if corpus.has_masks() => Rows::packed_with_chats(corpus, lengths, config.packing())?,
         true => Rows::packed(corpus, seq_len),
         false => Rows::truncated(corpus, lengths)?,
     };

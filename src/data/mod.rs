@@ -1,8 +1,9 @@
 //! From files to batches.
 //!
 //! `files` finds the files and `formats` streams their documents. `tokenise` writes those to a `store`, for `prepare`
-//! or for the `cache`. A `corpus` maps stores, `rows` cuts it into rows, `mixture` and `order` put the rows in order,
-//! and `feed` groups them into steps. Each stage sees only the one before it: a new file format touches `formats` alone.
+//! or for the `cache`. A `corpus` maps stores, `rows` and `packing` cut it into rows, `mixture` and `order` put the rows
+//! in order, and `feed` groups them into steps. Each stage sees only the one before it: a new file format touches
+//! `formats` alone.
 //! `layouts` turns the rows of any format into documents. `chat` stands beside `tokenise`, and gives it a chat's tokens
 //! with their targets.
 
@@ -26,6 +27,7 @@ mod lengths;
 mod mixture;
 mod openings;
 mod order;
+mod packing;
 mod pairs;
 mod piece;
 mod prepare;

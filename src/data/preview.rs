@@ -114,13 +114,13 @@ fn of_examples(batch: &Batch) -> ShownRow {
 
 impl Corpus {
     pub(super) fn preview(&self, count: usize, lengths: Lengths, tokenizer: &Tokenizer) -> Result<Vec<ShownRow>> {
-        self.scored_rows(lengths).take(count).map(|inputs| self.shown(inputs?, tokenizer)).collect()
+        self.scored_rows(lengths).take(count).map(|inputs| self.shown(vec![inputs?], tokenizer)).collect()
     }
 
-    fn shown(&self, inputs: std::ops::Range<usize>, tokenizer: &Tokenizer) -> Result<ShownRow> {
+    fn shown(&self, row: Vec<std::ops::Range<usize>>, tokenizer: &Tokenizer) -> Result<ShownRow> {
         let mut pieces = Vec::new();
         let is_text = self.has_text();
-        self.for_pieces(inputs, &mut |piece| pieces.push(piece))?;
+        row.into_iter().try_for_each(|inputs| self.for_pieces(inputs, &mut |piece| pieces.push(piece)))?;
         let pieces = pieces.into_iter().map(|piece| show(piece, is_text.then_some(tokenizer)));
         let mut pieces: Vec<ShownPiece> = pieces.collect::<Result<_>>()?;
         if self.has_pairs() {

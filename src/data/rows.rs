@@ -3,8 +3,10 @@
 use std::ops::Range;
 
 use super::batch::Batch;
+use super::config::Packing;
 use super::corpus::Corpus;
 use super::lengths::Lengths;
+use super::packing::{self, GatheredRows};
 use crate::error::Result;
 
 /// Rows to train on, in any order. Each has a target.
@@ -27,6 +29,8 @@ enum Layout {
     Packed,
     /// The inputs of each row.
     Listed(Vec<Range<usize>>),
+    /// The pieces of each row.
+    Gathered(GatheredRows),
     /// For each document that has no row: the rows before it.
     Unpacked { gaps: Vec<usize> },
 }
@@ -55,28 +59,34 @@ impl Rows {
         }
     }
 
-    /// The same, but a chat that does not fit in the rest of a row starts the next, and one that is longer than a row
-    /// has a row of its own. Stored runs rely on this rule.
-    pub(super) fn packed_with_chats(corpus: Corpus, lengths: Lengths) -> Result<Self> {
-        let mut rows: Vec<Range<usize>> = Vec::new();
-        for document in corpus.documents() {
-            let document = document?;
-            let Range { start, end } = lengths.kept_of(&document);
-            let mut next = start;
-            while next < end {
-                let open = rows.last_mut().filter(|row| row.end == next && row.len() < lengths.text);
-                let open = open.filter(|row| document.mask.is_none() || end - row.start <= lengths.text);
-                let stop = end.min(open.as_ref().map_or(next, |row| row.start) + lengths.row_of(&document));
-                match open {
-                    _ if document.targets_among(next - start..stop - start) == 0 => {}
-                    Some(row) => row.end = stop,
-                    None => rows.push(next..stop),
-                }
-                next = stop;
+    /// The same, but no chat is split.
+    pub(super) fn packed_with_chats(corpus: Corpus, lengths: Lengths, packing: Packing) -> Result<Self> {
+        match packing {
+            Packing::InOrder => {
+                let rows = packing::in_order(&corpus, lengths)?;
+                let longest = rows.iter().map(Range::len).max().unwrap_or(0);
+                Ok(Self::listed(corpus, lengths, rows, longest))
+            }
+            Packing::BestFit => {
+                let rows = packing::best_fit(&corpus, lengths, packing::WINDOW)?;
+                Ok(Self::gathered(corpus, lengths, rows))
             }
         }
-        let longest = rows.iter().map(Range::len).max().unwrap_or(0);
-        Ok(Self::listed(corpus, lengths, rows, longest))
+    }
+
+    fn gathered(corpus: Corpus, lengths: Lengths, rows: GatheredRows) -> Self {
+        let sizes = || (0..rows.len()).map(|row| rows.row(row).map(|piece| piece.len()).sum::<usize>());
+        let longest = sizes().max().unwrap_or(0);
+        Self {
+            corpus,
+            lengths,
+            count: rows.len(),
+            inputs: sizes().sum(),
+            longest,
+            longest_piece: longest,
+            layout: Layout::Gathered(rows),
+            truncation: Truncation::default(),
+        }
     }
 
     /// `rows` has the inputs of each.
@@ -147,20 +157,24 @@ impl Rows {
     }
 
     pub(super) fn append(&self, row: usize, batch: &mut Batch) -> Result<()> {
-        self.corpus.append(self.inputs_of(row)?, batch)
+        self.inputs_of(row)?.into_iter().try_for_each(|inputs| self.corpus.append(inputs, batch))
     }
 
-    pub(super) fn inputs_of(&self, row: usize) -> Result<Range<usize>> {
-        match &self.layout {
-            Layout::Packed => Ok(row * self.lengths.text..self.inputs.min((row + 1) * self.lengths.text)),
-            Layout::Listed(rows) => Ok(rows[row].clone()),
+    /// The stretches of the corpus that make up `row`.
+    pub(super) fn inputs_of(&self, row: usize) -> Result<Vec<Range<usize>>> {
+        let only = match &self.layout {
+            Layout::Gathered(rows) => return Ok(rows.row(row).collect()),
+            Layout::Packed => row * self.lengths.text..self.inputs.min((row + 1) * self.lengths.text),
+            Layout::Listed(rows) => rows[row].clone(),
             Layout::Unpacked { gaps } => {
                 let number = row + gaps.partition_point(|&rows_before| rows_before <= row);
-                let Some(document) = self.corpus.documents_from(number).next().transpose()? else { return Ok(0..0) };
+                let document = self.corpus.documents_from(number).next().transpose()?;
+                let Some(document) = document else { return Ok(Vec::new()) };
                 let Range { start, end } = document.inputs;
-                Ok(start..end.min(start + self.lengths.row_of(&document)))
+                start..end.min(start + self.lengths.row_of(&document))
             }
-        }
+        };
+        Ok(vec![only])
     }
 }
 
@@ -188,20 +202,22 @@ impl Corpus {
 
     /// Those rows in batches of at most `max_inputs` inputs, or of one row if that is longer.
     pub(crate) fn batches(&self, lengths: Lengths, max_inputs: usize) -> impl Iterator<Item = Result<Batch>> {
-        self.in_batches(self.scored_rows(lengths), max_inputs)
+        self.in_batches(self.scored_rows(lengths).map(|row| Ok(vec![row?])), max_inputs)
     }
 
     fn in_batches(
         &self,
-        rows: impl Iterator<Item = Result<Range<usize>>>,
+        rows: impl Iterator<Item = Result<Vec<Range<usize>>>>,
         max_inputs: usize,
     ) -> impl Iterator<Item = Result<Batch>> {
         let mut rows = rows.peekable();
         let mut next_batch = move || {
             let mut batch = Batch::default();
-            let fits = |row: &Range<usize>, held: usize| held == 0 || held + row.len() <= max_inputs;
+            let fits = |row: &[Range<usize>], held| {
+                held == 0 || held + row.iter().map(Range::len).sum::<usize>() <= max_inputs
+            };
             while let Some(row) = rows.next_if(|row| row.as_ref().map_or(true, |row| fits(row, batch.inputs.len()))) {
-                self.append(row?, &mut batch)?;
+                row?.into_iter().try_for_each(|inputs| self.append(inputs, &mut batch))?;
             }
             Ok(batch)
         };

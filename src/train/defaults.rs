@@ -3,13 +3,14 @@
 //!
 //! A run that goes on from a checkpoint keeps the defaults that it began with, whatever they are for a new run.
 
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::config::RunConfig;
 use super::recipe::Recipe;
 use crate::checkpoint::TrainingState;
 use crate::console::note;
-use crate::data::config::USUAL_SEQ_LEN;
+use crate::data::config::{Packing, USUAL_SEQ_LEN};
 use crate::error::{Result, bad_input};
 use crate::model::spec::ParameterPattern;
 
@@ -127,6 +128,11 @@ pub(super) fn keep_seq_len(config: &mut RunConfig, earlier: &TrainingState) {
     if earlier.fixed_settings["data"]["seq_len"] == USUAL_SEQ_LEN {
         config.data.seq_len.get_or_insert(USUAL_SEQ_LEN);
     }
+}
+
+/// A checkpoint names its packing only if that is best fit.
+pub(super) fn packing_of(earlier: &TrainingState) -> Packing {
+    Packing::deserialize(&earlier.fixed_settings["data"]["packing"]).unwrap_or(Packing::InOrder)
 }
 
 fn earlier_optimizer<'a>(earlier: Option<&'a TrainingState>, key: &str) -> &'a Value {

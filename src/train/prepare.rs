@@ -152,6 +152,7 @@ fn make_recipe(mut config: RunConfig, resumed: Option<(SavedModel, &TrainingStat
     let mut recipe = match resumed {
         Some((checkpoint, earlier)) => {
             defaults::keep_seq_len(&mut config, earlier);
+            config.data.packing.get_or_insert(defaults::packing_of(earlier));
             defaults::keep_align_steps(&mut config, earlier);
             group.without_timeout(|| Recipe::resuming(config, checkpoint))?
         }
@@ -217,5 +218,7 @@ fn load_data(
     if dataset.has_usual_rows {
         config.data.seq_len = Some(config.data.seq_len());
     }
+    // Where it does nothing it must not tell runs apart, nor hold a resume to anything.
+    config.data.packing = dataset.packs_chats.then_some(config.data.packing());
     Ok((dataset, estimate))
 }

@@ -5,12 +5,14 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
+use super::defaults::packing_of;
 use super::memory::Plan;
 use super::recipe::Recipe;
 use super::schedule::Extent;
 use crate::checkpoint::{SavedModel, TrainingState};
 use crate::config::changes;
 use crate::console::{note, warning};
+use crate::data::config::Packing;
 use crate::data::{Dataset, Mixture};
 use crate::error::{Error, Result, bad_input};
 use crate::report::Status;
@@ -31,7 +33,14 @@ pub(super) fn fixed_settings(config: &RunConfig) -> Value {
     json!({
         "seed": config.seed,
         "model.replace": (!config.model.replace.is_empty()).then(|| config.model.replace.layers()),
-        "data": {"seq_len": data.seq_len, "pack": data.pack, "shuffle": data.shuffle, "train": (weights.len() > 1).then(|| json!({"weights": weights})), "tasks": Some(data.tasks()).filter(|tasks| !tasks.is_empty())},
+        "data": {
+            "seq_len": data.seq_len,
+            "pack": data.pack,
+            "packing": data.packing.filter(|&packing| packing != Packing::InOrder),
+            "shuffle": data.shuffle,
+            "train": (weights.len() > 1).then(|| json!({"weights": weights})),
+            "tasks": Some(data.tasks()).filter(|tasks| !tasks.is_empty()),
+        },
         "train": {"batch_size": config.train.batch_size},
         "lora": super::adapters::fixed_settings(config),
         "distill": distill,
@@ -59,7 +68,10 @@ fn earlier_settings(state: &TrainingState) -> Value {
 /// Checks all but the data, which takes longer to read.
 pub(super) fn check_recipe(recipe: &Recipe, checkpoint: &SavedModel, state: &TrainingState) -> Result<()> {
     let mut found = recipe.changes_since(&recipe.spec, checkpoint);
-    found.extend(changes("", &state.fixed_settings, &fixed_settings(&recipe.config)));
+    let mut settings = fixed_settings(&recipe.config);
+    // Only the data tells whether another packing makes other rows.
+    settings["data"]["packing"] = state.fixed_settings["data"]["packing"].clone();
+    found.extend(changes("", &state.fixed_settings, &settings));
     // Each optimizer keeps other state.
     let optimizer = json!(recipe.config.optimizer.kind);
     found.extend(changes("optimizer.type", &earlier_settings(state)["optimizer"]["type"], &optimizer));
@@ -91,7 +103,12 @@ pub(super) fn position(
     state: &TrainingState,
 ) -> Result<Extent> {
     let predates_fixes = state.rows_revision < ROWS_REVISION;
-    let fix = match change_of_tokens(&dataset.train, state) {
+    let other_tokens = change_of_tokens(&dataset.train, state);
+    let other_packing = changes("data.packing", &json!(packing_of(state)), &json!(recipe.config.data.packing()));
+    if dataset.packs_chats && !other_packing.is_empty() {
+        return Err(refusal(checkpoint, &Vec::from_iter(other_tokens.into_iter().chain(other_packing))));
+    }
+    let fix = match other_tokens {
         Some(change) => {
             let corrected = predates_fixes.then(|| dataset.corrected(&recipe.tokenizer)).flatten();
             let corrected = corrected.ok_or_else(|| refusal(checkpoint, &[change]))?;

@@ -2,16 +2,11 @@
 
 use std::fs;
 
-use crate::sandbox::{Sandbox, assert_close, expect_status, repository, snapshot};
+use crate::sandbox::{Sandbox, assert_close, expect_status, repository};
 
 /// A copy of `tests/format-1`, with its checkpoint inside the run folder `run`.
 fn version_1() -> Sandbox {
-    let (sandbox, samples) = (Sandbox::empty(), repository().join("tests/format-1"));
-    for (path, bytes) in snapshot(&samples) {
-        let copy = sandbox.path("").join(path.strip_prefix(&samples).unwrap());
-        fs::create_dir_all(copy.parent().unwrap()).unwrap();
-        fs::write(copy, bytes).unwrap();
-    }
+    let sandbox = Sandbox::copy_of("tests/format-1");
     fs::create_dir_all(sandbox.path("run/checkpoints")).unwrap();
     fs::rename(sandbox.path("checkpoint"), sandbox.path("run/checkpoints/step-20")).unwrap();
     sandbox

@@ -30,6 +30,7 @@ mod long_chats;
 mod mock_hub;
 mod muon;
 mod new_rows;
+mod packing;
 mod preferences;
 #[cfg(target_os = "linux")]
 mod quantising;

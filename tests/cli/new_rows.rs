@@ -2,17 +2,11 @@
 
 use std::fs;
 
-use crate::sandbox::{Sandbox, assert_says, repository, snapshot};
+use crate::sandbox::{Sandbox, assert_says};
 
 /// A copy of `tests/format-1/new-rows`, which has the runs `long` and `padded` and their data.
 fn stored_runs() -> Sandbox {
-    let sandbox = Sandbox::empty();
-    let sample = repository().join("tests/format-1/new-rows");
-    for (path, bytes) in snapshot(&sample) {
-        let copy = sandbox.path("").join(path.strip_prefix(&sample).unwrap());
-        fs::create_dir_all(copy.parent().unwrap()).and_then(|()| fs::write(copy, bytes)).unwrap();
-    }
-    sandbox
+    Sandbox::copy_of("tests/format-1/new-rows")
 }
 
 /// Changes a token of the file `name`, in a copy.

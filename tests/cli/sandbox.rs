@@ -65,6 +65,16 @@ impl Sandbox {
         sandbox
     }
 
+    /// With a copy of all that is in this folder of the repository.
+    pub fn copy_of(folder: &str) -> Self {
+        let (sandbox, samples) = (Self::empty(), repository().join(folder));
+        for (path, bytes) in snapshot(&samples) {
+            let copy = sandbox.folder.path().join(path.strip_prefix(&samples).unwrap());
+            fs::create_dir_all(copy.parent().unwrap()).and_then(|()| fs::write(copy, bytes)).unwrap();
+        }
+        sandbox
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }

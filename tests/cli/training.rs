@@ -168,3 +168,32 @@ fn the_residual_mix_follows_the_depth_but_saved_weights_keep_their_own() {
     let forgetful = sandbox.train("forgetful", &format!("{deep} --set model.residual_mix=0.5 --stop-after 1"));
     assert_says(&forgetful.stderr, "8 layers keep only 3.9e-3 of their input");
 }
+
+#[test]
+fn a_sweep_that_branches_keeps_the_checkpoints_mix_also_once_that_is_gone() {
+    let sandbox = Sandbox::new();
+    let deep = "--set model.depth_scale=residual --set model.repeat=4";
+    sandbox.train("run", &format!("{deep} --set model.residual_mix=0.2 --stop-after 8"));
+    let branch = "--set train.branch_from=run/checkpoints/step-8";
+    let sweep = format!("sweep --config tiny.toml --out out --set sweep.seeds=[1] {deep} {branch}");
+    sandbox.run(&sweep);
+    assert_eq!(residual_mix_of(&sandbox, "out/seed=1"), 0.2);
+    std::fs::remove_dir_all(sandbox.path("run")).unwrap();
+    assert_says(&sandbox.run(&sweep).stderr, "0 of 1 runs to train");
+}
+
+#[test]
+fn a_mix_that_is_not_used_is_not_written_and_so_cannot_take_effect_later() {
+    let sandbox = Sandbox::new();
+    sandbox.train("plain", "--set model.repeat=4 --stop-after 1");
+    for file in ["plain/config.toml", "plain/checkpoints/step-1/config.toml"] {
+        assert!(!String::from_utf8(sandbox.read(file)).unwrap().contains("residual_mix"), "{file}");
+    }
+    sandbox.run("--config plain/config.toml --out mixed --set model.depth_scale=residual --stop-after 1");
+    assert_eq!(residual_mix_of(&sandbox, "mixed"), 1.0 / 16.0);
+
+    // One that the user gave stays, or the resume would find it changed.
+    for stop in [1, 2] {
+        sandbox.train("given", &format!("--set model.residual_mix=0.5 --resume --stop-after {stop}"));
+    }
+}

@@ -226,7 +226,7 @@ fn a_faulty_chat_is_refused_with_its_line_and_cause() {
 /// Chats and texts of any length. Each token is its own number, so a target says where it is from.
 #[test]
 fn rows_lose_only_the_end_of_a_long_chat_on_either_side_of_any_cut() {
-    for case in 0..60 {
+    for (case, packing) in (0..60).flat_map(|case| [(case, Packing::InOrder), (case, Packing::BestFit)]) {
         let (random, mut draws) = (Random::new(case, "chats"), 0..);
         let mut below = |bound: u64| random.u64(draws.next().unwrap()) % bound;
         let (seq_len, mut next, mut rows, mut targets, mut whole) = (1 + below(9) as usize, 0, vec![], vec![], vec![]);
@@ -256,7 +256,7 @@ fn rows_lose_only_the_end_of_a_long_chat_on_either_side_of_any_cut() {
         let (mut all, mut counted) = (Batch::default(), 0);
         for side in [head, tail] {
             counted += side.targets_by_document(lengths).last().unwrap().unwrap().end;
-            let rows = Rows::packed_with_chats(side, lengths).unwrap();
+            let rows = Rows::packed_with_chats(side, lengths, packing).unwrap();
             for row in 0..rows.len() {
                 let before = all.clone();
                 rows.append(row, &mut all).unwrap();
@@ -264,7 +264,11 @@ fn rows_lose_only_the_end_of_a_long_chat_on_either_side_of_any_cut() {
                 assert!(all.inputs.len() - before.inputs.len() <= limit && all.target_count() > before.target_count());
             }
         }
-        assert_eq!(Vec::from_iter(all.targets.iter().copied().filter(|&id| id != NO_TARGET)), targets);
+        let mut trained = all.scored_targets();
+        if packing == Packing::BestFit {
+            trained.sort_unstable();
+        }
+        assert_eq!(trained, targets);
         assert_eq!(counted, targets.len());
         let pieces =
             all.lengths.iter().scan(0, |at, &length| Some((all.inputs[std::mem::replace(at, *at + length)], length)));
@@ -276,8 +280,8 @@ fn rows_lose_only_the_end_of_a_long_chat_on_either_side_of_any_cut() {
 #[test]
 fn chats_that_fit_together_share_a_row() {
     let corpus = corpus(&vec![chat(&["q", "a"]); 5], &Tokenizer::Bytes).unwrap();
-    let rows = Rows::packed_with_chats(corpus, Lengths::given(50)).unwrap();
-    assert_eq!([0, 1, 2].map(|row| rows.inputs_of(row).unwrap()), [0..42, 42..84, 84..105]);
+    let rows = Rows::packed_with_chats(corpus, Lengths::given(50), Packing::InOrder).unwrap();
+    assert_eq!([0, 1, 2].map(|row| rows.inputs_of(row).unwrap()).concat(), [0..42, 42..84, 84..105]);
 }
 
 #[test]

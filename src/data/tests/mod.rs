@@ -4,6 +4,7 @@ mod files;
 mod formats;
 mod layouts;
 mod meanings;
+mod packing;
 mod questions;
 mod rows;
 mod store;
@@ -17,7 +18,7 @@ use std::path::Path;
 use super::rows::Rows;
 use super::store::{Store, StoreWriter};
 use super::*;
-use crate::data::config::ReadOptions;
+use crate::data::config::{Packing, ReadOptions};
 use crate::error::Result;
 
 fn write_store(folder: &Path, documents: &[Vec<u32>]) {

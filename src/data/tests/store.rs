@@ -70,7 +70,9 @@ fn fuzz_store() {
             corpus.push(Store::open(folder.path())?);
             let tail = corpus.split_off(2)?;
             tail.batches(Lengths::given(2), 0).try_for_each(|batch| batch.map(drop))?;
-            let both = [Rows::truncated(corpus, Lengths::given(2))?, Rows::packed_with_chats(tail, Lengths::given(2))?];
+            let packing = if input.len().is_multiple_of(2) { Packing::InOrder } else { Packing::BestFit };
+            let lengths = Lengths::given(2);
+            let both = [Rows::truncated(corpus, lengths)?, Rows::packed_with_chats(tail, lengths, packing)?];
             both.iter().try_for_each(|rows| (0..rows.len()).try_for_each(|row| rows.append(row, &mut Batch::default())))
         };
         read().is_ok()

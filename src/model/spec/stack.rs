@@ -12,6 +12,8 @@ use crate::config::schema::{below_one, positive};
 
 pub(crate) const MAX_LAYERS: usize = 1 << 10;
 const LARGEST_DEFAULT_MIX: f64 = 0.2;
+/// Stands for a mix that is not written. No config can give it.
+const NO_MIX: f64 = 0.0;
 
 // The limits are far above any real model, and low enough that a count of bytes fits 64 bits.
 #[serde_inline_default]
@@ -44,6 +46,7 @@ pub(crate) struct ModelSpec {
     /// That t, above 0 and below 1. Default: 1 / (2 x the layers), and at most 0.2; beside a `from` that mixes, that
     /// model's.
     #[serde_inline_default(LARGEST_DEFAULT_MIX)]
+    #[serde(skip_serializing_if = "is_left_out")]
     #[schemars(transform = positive, transform = below_one)]
     pub residual_mix: f64,
     /// Only a model in training has adapters: a saved one opens with them merged.
@@ -67,6 +70,13 @@ impl ModelSpec {
     /// With a fixed one, a deep stack would forget its input.
     pub(super) fn mix_for_depth(&self) -> f64 {
         (0.5 / self.layers.len() as f64).min(LARGEST_DEFAULT_MIX)
+    }
+
+    /// For a config file. An unused mix that nobody chose is left out, or it would take effect once the file is given
+    /// residual scaling. It reads back as the same number, which the checksums of adapters' bases include.
+    pub(super) fn as_written(&self) -> Self {
+        let is_idle = self.depth_scale != DepthScale::Residual && self.residual_mix == LARGEST_DEFAULT_MIX;
+        Self { residual_mix: if is_idle { NO_MIX } else { self.residual_mix }, ..self.clone() }
     }
 
     /// Says so if the mix leaves too little of the embedding for the last layer to learn from.
@@ -100,6 +110,10 @@ impl ModelSpec {
         }
         found
     }
+}
+
+fn is_left_out(mix: &f64) -> bool {
+    *mix == NO_MIX
 }
 
 fn layer_names<S: Serializer>(layers: &[LayerSpec], serializer: S) -> Result<S::Ok, S::Error> {

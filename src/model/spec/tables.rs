@@ -90,6 +90,7 @@ impl Shape {
         let mut shape = self.clone();
         if self.has_default_mix && saved.depth_scale == DepthScale::Residual {
             shape.spec.residual_mix = saved.residual_mix;
+            shape.has_default_mix = false;
         }
         shape
     }
@@ -132,7 +133,7 @@ impl ModelConfig {
         let model = ModelTable {
             from: self.from.clone(),
             replace,
-            spec: spec.clone(),
+            spec: spec.as_written(),
             repeat: 1,
             rope: RopeKeys::default(),
             balance_loss: None,

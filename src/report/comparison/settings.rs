@@ -31,6 +31,14 @@ pub(super) fn flattened(config: &Value) -> Map<String, Value> {
         // A run whose config names no optimizer was trained with AdamW.
         all.entry("optimizer.type").or_insert("adamw".into());
     }
+    if config["data"].is_object() {
+        // One that names no packing had its rows cut in the order of the files.
+        all.entry("data.packing").or_insert("in_order".into());
+    }
+    // Stored configs may spell out a mix that their model does not use.
+    if config["model"]["depth_scale"] != "residual" {
+        all.shift_remove("model.residual_mix");
+    }
     all
 }
 

@@ -5,9 +5,11 @@ use std::path::Path;
 
 use toml::{Table, Value};
 
+use super::index::packs_in_order;
 use super::plan::{INPUT_FILE, Plan};
 use crate::data::config::USUAL_SEQ_LEN;
 use crate::error::{Result, failure};
+use crate::train::config::SweepRun;
 use crate::train::defaults::{FORMER_LR, LEAST_WARMUP_STEPS, WARMUP_SHARE};
 
 /// A key that the first release spelt out in each run's input, and that is now left to the run.
@@ -35,8 +37,13 @@ impl FormerDefault {
 }
 
 impl Plan {
+    /// The plan of `runs` for the sweep in `folder`, which may have begun.
+    pub(crate) fn for_folder(runs: Vec<SweepRun>, folder: &Path) -> Result<Self> {
+        Self::new(runs, folder, packs_in_order(folder))?.with_defaults_of(folder)
+    }
+
     /// Spells out each key that the plan leaves out, and that a run in `folder` was started with at its former default.
-    pub(crate) fn with_defaults_of(mut self, folder: &Path) -> Result<Self> {
+    fn with_defaults_of(mut self, folder: &Path) -> Result<Self> {
         let read = |name: &str| fs::read_to_string(folder.join(name).join(INPUT_FILE)).ok()?.parse::<Table>().ok();
         let inputs: Vec<Option<Table>> = self.runs.iter().map(|run| read(&run.folder)).collect();
         let planned = self.runs.iter().map(|run| run.toml.parse::<Table>()).collect::<Result<Vec<_>, _>>();

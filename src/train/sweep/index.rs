@@ -57,6 +57,7 @@ pub(super) struct Index {
     pub entries: Vec<Entry>,
     /// The runs of earlier plans that this one leaves out, and that are still in the folder.
     others: Vec<Entry>,
+    packs_in_order: bool,
     page: LivePage,
     /// Locked, and so dropped last.
     folder: RunFolder,
@@ -75,7 +76,8 @@ impl Index {
         let entries = entries_of(plan, folder, &others)?;
         let is_planned = |other: &Entry| entries.iter().any(|entry| entry.folder == other.folder);
         others.retain(|other| !is_planned(other) && folder.join(&other.folder).join(INPUT_FILE).exists());
-        let index = Self { entries, others, page: LivePage::new(folder), folder: locked };
+        let index =
+            Self { entries, others, packs_in_order: plan.packs_in_order, page: LivePage::new(folder), folder: locked };
         index.write()?;
         plan.starts.record(folder).map(|()| index)
     }
@@ -105,10 +107,17 @@ impl Index {
     }
 
     fn write(&self) -> Result<()> {
-        let index =
-            json!({"format_version": FORMAT_VERSION, "runs": Vec::from_iter(self.entries.iter().chain(&self.others))});
+        let runs = Vec::from_iter(self.entries.iter().chain(&self.others));
+        let index = json!({"format_version": FORMAT_VERSION, "packs_in_order": self.packs_in_order, "runs": runs});
         replace_file(&self.folder.path.join(INDEX_FILE), format!("{index:#}\n").as_bytes())
     }
+}
+
+/// Whether the sweep in `folder` began when chats were packed in order. Such an index has a version, and no word of it.
+/// What is wrong with an index is said when its runs are read.
+pub(super) fn packs_in_order(folder: &Path) -> bool {
+    let read = || serde_json::from_slice::<Value>(&fs::read(folder.join(INDEX_FILE)).ok()?).ok();
+    read().is_some_and(|index| index["format_version"].is_u64() && index["packs_in_order"] != false)
 }
 
 /// Where each run stands, with nothing written.

@@ -9,6 +9,7 @@ mod ending;
 mod former_defaults;
 mod here;
 mod index;
+mod inherited;
 mod page;
 mod plan;
 mod starts;

@@ -6,11 +6,13 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::chat_date::ChatDate;
+use super::inherited::{Inherited, Origins};
 use super::starts::Starts;
 use crate::checkpoint::hold;
 use crate::config::changes;
 use crate::console::warning;
 use crate::data::Dataset;
+use crate::data::config::Packing;
 use crate::durable::replace_file;
 use crate::error::{FileContext, Result, bad_input, failure};
 use crate::lock::Lock;
@@ -31,6 +33,8 @@ const MAX_NAME_BYTES: usize = 160;
 pub(crate) struct Plan {
     pub runs: Vec<PlannedRun>,
     pub(super) starts: Starts,
+    /// The sweep began when chats were packed in order, and so that is its default.
+    pub(super) packs_in_order: bool,
     /// On the checkpoints that the runs start from, which the last of them may read hours from now.
     _holds: BTreeMap<PathBuf, Option<Lock>>,
 }
@@ -48,11 +52,13 @@ pub(crate) struct PlannedRun {
     pub(super) predates_fixes: bool,
     /// `toml` spells out a warm-up that the first release left to the run.
     pub(super) has_former_warmup: bool,
+    /// What `data.packing` means for this run where it is left out.
+    default_packing: Packing,
 }
 
 impl Plan {
     /// Refuses all that a run would refuse, except what depends on its device. Fills the cache of tokens on the way.
-    pub(crate) fn new(mut runs: Vec<SweepRun>, folder: &Path) -> Result<Self> {
+    pub(super) fn new(mut runs: Vec<SweepRun>, folder: &Path, packs_in_order: bool) -> Result<Self> {
         let mut starts = Starts::of_sweep(folder);
         for SweepRun { group, config } in &mut runs {
             let input = folder.join(folder_name(group, config.seed)).join(INPUT_FILE);
@@ -66,15 +72,26 @@ impl Plan {
         let mut folders = BTreeSet::new();
         let mut data = None;
         let mut date = ChatDate::of_sweep(folder);
-        for SweepRun { group, config } in runs {
-            let run = plan_run(&group, config, &mut date, &mut data).map_err(|error| in_group(&group, error))?;
+        let mut origins = Origins::default();
+        for SweepRun { group, mut config } in runs {
+            let inherited = origins.inherited_by(&config, &folder.join(folder_name(&group, config.seed)));
+            let default_packing = match &inherited {
+                Some(Inherited { spec, packing }) => {
+                    config.model.shape = config.model.shape.map(|shape| shape.continuing(spec));
+                    *packing
+                }
+                None if packs_in_order => Packing::InOrder,
+                None => config.data.default_packing(),
+            };
+            let run = plan_run(&group, config, default_packing, &mut date, &mut data);
+            let run = run.map_err(|error| in_group(&group, error))?;
             // Some file systems take no notice of case.
             if !folders.insert(run.folder.to_lowercase()) {
                 return Err(bad_input!("two runs of the sweep would share the folder {}", run.folder));
             }
             planned.push(run);
         }
-        Ok(Self { runs: planned, starts, _holds: holds })
+        Ok(Self { runs: planned, starts, packs_in_order, _holds: holds })
     }
 }
 
@@ -91,11 +108,15 @@ fn starting_points(config: &RunConfig) -> impl Iterator<Item = &PathBuf> {
 /// `data` is that of the run before, with what it depends on.
 fn plan_run(
     group: &str,
-    config: RunConfig,
+    mut config: RunConfig,
+    default_packing: Packing,
     date: &mut ChatDate,
     data: &mut Option<(Value, Dataset)>,
 ) -> Result<PlannedRun> {
     let folder = folder_name(group, config.seed);
+    if default_packing != config.data.default_packing() {
+        config.data.packing.get_or_insert(default_packing);
+    }
     let mut recipe = Recipe::new(config)?;
     let chat = &mut recipe.config.data.chat;
     if let (None, Some(otherwise)) = (chat.chat_date, recipe.tokenizer.chat_date()) {
@@ -119,6 +140,7 @@ fn plan_run(
         steps: Extent::of(config, &dataset.train, Extent { steps: 0, rows: 0 })?.steps,
         predates_fixes: false,
         has_former_warmup: false,
+        default_packing,
     })
 }
 
@@ -150,7 +172,7 @@ impl PlannedRun {
         // Read and written again, so that keys from a later version have their defaults on both sides.
         let config = RunConfig::load(input, &[])?;
         let spec = config.model.shape.as_ref().ok_or_else(|| bad_input!("{} gives no model", input.display()))?.spec(1);
-        let before = settings_of(&config.to_toml(&spec)?)?;
+        let mut before = settings_of(&config.to_toml(&spec)?)?;
         let mut now = settings_of(&self.toml)?;
         // An input of the first release leaves the date to its run.
         if before["data"]["chat_date"].is_null() {
@@ -158,6 +180,11 @@ impl PlannedRun {
         }
         if self.has_former_warmup && config.optimizer.warmup_steps.is_none() {
             now["optimizer"]["warmup_steps"].take();
+        }
+        for packing in [&mut before, &mut now].map(|settings| &mut settings["data"]["packing"]) {
+            if packing.is_null() {
+                *packing = json!(self.default_packing);
+            }
         }
         Ok(changes("", &before, &now))
     }
