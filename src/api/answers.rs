@@ -100,7 +100,7 @@ impl Model {
         let system = options.system.as_deref();
         let prompts = self.read_prompts(&patterns, &options.read, Prompting { limit: options.limit, system })?;
         system.map_or(Ok(()), |_| require_chats(&prompts))?;
-        let exam = Exam::new(prompts, judge, options.sampling.clone())?;
+        let exam = Exam::new(prompts, judge, options.sampling.clone(), options.read.names())?;
         let generator = exam.generator(self.network(), &self.description)?;
         let mut progress = Progress::new(exam.prompts.len() * generator.samples());
         let mut wrong = Vec::new();

@@ -39,6 +39,10 @@ impl EvalOptions {
         Self { by_position, ..self }
     }
 
+    pub(crate) fn reading(self, read: ReadOptions) -> Self {
+        Self { read, ..self }
+    }
+
     /// The field or column that holds a row's text. Default: `input_ids`, or else `text`.
     pub fn text_field(self, name: impl ToString) -> Self {
         Self { read: ReadOptions { text_field: Some(name.to_string()), ..self.read }, ..self }

@@ -86,14 +86,7 @@ impl EvalArgs {
     fn options(&self) -> EvalOptions {
         let options = EvalOptions::default().per_token(self.per_token).by_position(self.by_position);
         let options = self.seq_len.into_iter().fold(options, EvalOptions::seq_len);
-        let options = self.read.text_field.iter().fold(options, EvalOptions::text_field);
-        let options = self.read.prompt_field.iter().fold(options, EvalOptions::prompt_field);
-        let options = self.read.completion_field.iter().fold(options, EvalOptions::completion_field);
-        let options = options.ignored_fields(&self.read.ignored_fields);
-        let options = self.read.subset.iter().fold(options, EvalOptions::subset);
-        let options = self.read.split.iter().fold(options, EvalOptions::split);
-        let options = self.read.token_bits.into_iter().fold(options, EvalOptions::token_bits);
-        self.read.separator_id.into_iter().fold(options, EvalOptions::separator_id)
+        options.reading(self.read.options())
     }
 }
 

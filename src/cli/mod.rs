@@ -103,11 +103,11 @@ fn dispatch(cli: Cli) -> Result<()> {
     match cli.command {
         None => train::run(cli.config.as_ref(), &cli.train),
         Some(Command::Init(args)) => init::run(&args),
-        Some(Command::Prepare(args)) => prepare::run(&args).map_err(ReadArgs::in_flags),
+        Some(Command::Prepare(args)) => prepare::run(&args),
         Some(Command::Sweep(args)) => sweep::run(&args),
         Some(Command::Preview(args)) => preview::run(&args),
-        Some(Command::Eval(args)) => eval::run(&args).map_err(ReadArgs::in_flags),
-        Some(Command::Generate(args)) => generate::run(&args).map_err(ReadArgs::in_flags),
+        Some(Command::Eval(args)) => eval::run(&args),
+        Some(Command::Generate(args)) => generate::run(&args),
         Some(Command::Chat(args)) => chat::run(&args),
         Some(Command::Export(args)) => export::run(&args),
         Some(Command::Describe(args)) => describe::run(&args),
@@ -216,17 +216,6 @@ struct ReadArgs {
 }
 
 impl ReadArgs {
-    /// The readers' errors name keys of `[data]`, which a command without a config takes as these flags.
-    fn in_flags(error: Error) -> Error {
-        let Error::BadInput(message) = error else { return error };
-        let flags = Self::augment_args(clap::Command::new("read"));
-        Error::BadInput(flags.get_arguments().fold(message, |message, flag| {
-            let key = format!("`data.{}", flag.get_id());
-            let long = format!("`--{}", flag.get_long().unwrap_or_default());
-            message.replace(&format!("{key} = "), &format!("{long} ")).replace(&format!("{key}`"), &format!("{long}`"))
-        }))
-    }
-
     fn options(&self) -> ReadOptions {
         ReadOptions {
             text_field: self.text_field.clone(),
@@ -238,6 +227,7 @@ impl ReadArgs {
             subset: self.subset.clone(),
             split: self.split.clone(),
             pairs: false,
+            are_flags: true,
         }
     }
 }

@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_inline_default::serde_inline_default;
 
+use super::option_names::{FLAGS, KEYS, OptionNames};
 use super::tasks::config::{MAX_SEQ_LEN, Task, TaskSet};
 use crate::config::schema::{below_one, data_paths, date, path, path_or_hub_id, positive};
 use crate::config::{Field, pairs_as_table};
@@ -118,6 +119,15 @@ pub(crate) struct ReadOptions {
     /// Each row is a preference between two answers. No key sets it: `[dpo]` does.
     #[serde(skip)]
     pub pairs: bool,
+    /// They were given as a command's flags, and so messages name those.
+    #[serde(skip)]
+    pub are_flags: bool,
+}
+
+impl ReadOptions {
+    pub(crate) fn names(&self) -> &'static OptionNames {
+        if self.are_flags { &FLAGS } else { &KEYS }
+    }
 }
 
 // How chats become text.

@@ -53,7 +53,8 @@ impl Corpus {
                 warning!("{} is named more than once, and counts each time", path.display());
             }
         }
-        let of_rows = ReadOptions { subset: None, split: None, pairs: false, ..reading.options.clone() };
+        let of_rows =
+            ReadOptions { subset: None, split: None, pairs: false, are_flags: false, ..reading.options.clone() };
         if of_rows != ReadOptions::default() && found.iter().all(|path| is_store(path)) {
             warning!("`text_field` and `separator_id` do not change a prepared folder; give them to `prepare`");
         }

@@ -16,7 +16,7 @@ use super::reply::StopReason;
 use super::settings::Sampling;
 use crate::checkpoint::ModelDescription;
 use crate::console::{grouped, warning};
-use crate::data::Prompt;
+use crate::data::{OptionNames, Prompt};
 use crate::error::{Result, bad_input};
 use crate::model::Model;
 
@@ -77,14 +77,15 @@ impl Tally {
 
 impl Exam {
     /// Rows without an answer of their own are left out, with a warning.
-    pub(crate) fn new(mut prompts: Vec<Prompt>, judge: Judge, sampling: Sampling) -> Result<Self> {
+    pub(crate) fn new(mut prompts: Vec<Prompt>, judge: Judge, sampling: Sampling, names: &OptionNames) -> Result<Self> {
         if let Some(first) = prompts.iter().find(|prompt| prompt.answer.is_none()).map(|prompt| prompt.source.clone()) {
             let all = prompts.len();
             prompts.retain(|prompt| prompt.answer.is_some());
             if prompts.is_empty() {
                 return Err(bad_input!(
                     "{first}: no row has an answer to judge by; that needs a prompt with a completion, or a chat that \
-                     ends with the assistant's text. `data.completion_field` can name another field"
+                     ends with the assistant's text. {} can name another field",
+                    names.completion_field
                 ));
             }
             let skipped = grouped(all - prompts.len());

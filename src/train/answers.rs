@@ -49,7 +49,8 @@ impl AnswerValidation {
             Prompting { limit: answers.limit, system: None },
         )?;
         let sampling = Sampling::default().max_tokens(answers.max_tokens).batch(answers.batch);
-        let exam = Exam::new(prompts, judge, answers.stop.iter().fold(sampling, Sampling::stop))?;
+        let sampling = answers.stop.iter().fold(sampling, Sampling::stop);
+        let exam = Exam::new(prompts, judge, sampling, config.data.options.names())?;
         Ok(Some(Self { exam, description: description.clone(), batch: answers.batch }))
     }
 

@@ -1,6 +1,6 @@
 //! Bad input ends with status 2 and its cause, before anything is written.
 
-use crate::sandbox::{Sandbox, snapshot};
+use crate::sandbox::{Sandbox, assert_says, snapshot};
 
 #[test]
 fn bad_input_is_named_before_a_run_starts_or_an_earlier_one_is_touched() {
@@ -71,5 +71,21 @@ fn bad_arguments_are_named() {
         ("export run --to out --format peft", "has no adapter"),
     ] {
         sandbox.assert_refused(arguments, phrase);
+    }
+}
+
+#[test]
+fn a_readers_message_names_a_key_or_a_flag_as_it_was_given_and_quotes_the_data_as_it_is() {
+    let sandbox = Sandbox::new();
+    sandbox.write("odd.jsonl", r#"{"text": "words", "train": "`data.split`"}"#);
+    sandbox.write("unsure.jsonl", r#"{"text": "words", "input_ids": [1, 2]}"#);
+    let from_config = "prepare --config tiny.toml --set data.train=";
+    for (command, ignore, choose) in [
+        ("prepare --to shards --data ", "`--ignored-fields`", "`--text-field`"),
+        (from_config, "`data.ignored_fields`", "`data.text_field`"),
+    ] {
+        sandbox.assert_refused(&format!("{command}odd.jsonl"), "`data.split`");
+        sandbox.assert_refused(&format!("{command}odd.jsonl"), ignore);
+        assert_says(&sandbox.run(&format!("{command}unsure.jsonl")).stderr, choose);
     }
 }

@@ -14,6 +14,7 @@ use super::names::{is_data, is_documentation, is_index, is_metadata};
 use super::splits::Splits;
 use super::walk::{Step, is_hidden, walk};
 use crate::console::{counted, note};
+use crate::data::OptionNames;
 use crate::data::formats::{Format, megatron_index};
 use crate::data::store::is_store;
 use crate::error::{Error, FileContext, Result, bad_input};
@@ -67,7 +68,7 @@ impl<'a> DataSet<'a> {
     }
 
     /// The subset's own folder, and its splits. If it `may_lack` the subset, its default stands in.
-    pub(super) fn subset(&self, name: Option<&str>, may_lack: bool) -> Result<(Self, Splits)> {
+    pub(super) fn subset(&self, name: Option<&str>, may_lack: bool, names: &OptionNames) -> Result<(Self, Splits)> {
         let declared = self.declared_subsets()?;
         let in_folders = self.names.iter().filter(|name| self.is_data(name));
         let folders = BTreeSet::from_iter(in_folders.flat_map(|name| name.ancestors().skip(1)));
@@ -89,7 +90,7 @@ impl<'a> DataSet<'a> {
             _ if declared.is_empty() => None,
             _ => Some(card::default_subset(&declared).ok_or_else(|| {
                 let known = Vec::from_iter(declared.iter().map(Subset::name));
-                self.error(format!("it has the subsets {known:?}; name one in `data.subset` (or --subset)"))
+                self.error(format!("it has the subsets {known:?}; name one in {}", names.subset))
             })?),
         };
         let part = self.within(&subset.map(Subset::folder).unwrap_or_default());

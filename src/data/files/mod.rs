@@ -177,12 +177,14 @@ impl Search<'_> {
 
     fn add_data_set(&mut self, data_set: &DataSet<'_>) -> Result<()> {
         self.has_data_set = true;
-        let (part, splits) = data_set.subset(self.options.subset.as_deref(), self.purpose == Purpose::Validation)?;
+        let names = self.options.names();
+        let may_lack = self.purpose == Purpose::Validation;
+        let (part, splits) = data_set.subset(self.options.subset.as_deref(), may_lack, names)?;
         let asked = self.options.split.as_deref();
         let chosen = match (self.purpose, asked) {
-            (Purpose::Validation, _) | (Purpose::Evaluation, None) => splits.for_scoring(asked),
-            (_, Some(name)) => splits.asked_for(name),
-            (_, None) => splits.for_training(),
+            (Purpose::Validation, _) | (Purpose::Evaluation, None) => splits.for_scoring(asked, names),
+            (_, Some(name)) => splits.asked_for(name, names),
+            (_, None) => splits.for_training(names),
         };
         let chosen = chosen.map_err(|cause| data_set.error(cause))?;
         let validation = splits.for_validation(Some(&chosen.name)).filter(|validation| {

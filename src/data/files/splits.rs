@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use super::mentions::Role;
 use super::names::sharded_split;
 use crate::console::counted;
+use crate::data::OptionNames;
 
 /// Asks for every file, whatever its split.
 pub(super) const ALL: &str = "all";
@@ -49,12 +50,17 @@ impl Splits {
     }
 
     /// The split `name`, several as in `train+validation`, or [`ALL`].
-    pub(super) fn asked_for(&self, name: &str) -> Result<Choice, String> {
+    pub(super) fn asked_for(&self, name: &str, names: &OptionNames) -> Result<Choice, String> {
+        self.choice(name).map_err(|part| format!("it has no split {part:?}; {}", self.listing(names)))
+    }
+
+    /// The error is the part of `name` that is no split.
+    fn choice<'a>(&self, name: &'a str) -> Result<Choice, &'a str> {
         let mut files = BTreeSet::new();
         for part in name.split('+').map(str::trim) {
             let found = self.files_of(part);
             if found.is_empty() {
-                return Err(format!("it has no split {part:?}; {}", self.listing()));
+                return Err(part);
             }
             files.extend(found);
         }
@@ -80,16 +86,16 @@ impl Splits {
         }
     }
 
-    pub(super) fn for_training(&self) -> Result<Choice, String> {
-        self.require_no_doubt()?;
-        let names = Vec::from_iter(self.named.keys());
-        let for_training = Vec::from_iter(names.iter().filter(|name| Role::of_split(name) == Some(Role::Train)));
-        match (&for_training[..], &names[..]) {
-            _ if self.named.contains_key(Role::Train.name()) => self.asked_for(Role::Train.name()),
-            ([only], _) => self.asked_for(only),
-            ([], [only]) if Role::of_split(only).is_none() => self.asked_for(only),
-            ([], _) => Err(format!("it has no training split; {}", self.listing())),
-            _ => Err(format!("it has several training splits; {}", self.listing())),
+    pub(super) fn for_training(&self, names: &OptionNames) -> Result<Choice, String> {
+        self.require_no_doubt(names)?;
+        let splits = Vec::from_iter(self.named.keys());
+        let for_training = Vec::from_iter(splits.iter().filter(|name| Role::of_split(name) == Some(Role::Train)));
+        match (&for_training[..], &splits[..]) {
+            _ if self.named.contains_key(Role::Train.name()) => self.asked_for(Role::Train.name(), names),
+            ([only], _) => self.asked_for(only, names),
+            ([], [only]) if Role::of_split(only).is_none() => self.asked_for(only, names),
+            ([], _) => Err(format!("it has no training split; {}", self.listing(names))),
+            _ => Err(format!("it has several training splits; {}", self.listing(names))),
         }
     }
 
@@ -99,19 +105,20 @@ impl Splits {
     }
 
     /// What is meant where the data set is named as data to score a model on.
-    pub(super) fn for_scoring(&self, trained: Option<&str>) -> Result<Choice, String> {
+    pub(super) fn for_scoring(&self, trained: Option<&str>, names: &OptionNames) -> Result<Choice, String> {
         if trained.is_none_or(|name| name.eq_ignore_ascii_case(ALL)) {
-            self.require_no_doubt()?;
+            self.require_no_doubt(names)?;
         }
         let held_out = self.held_out(&[Role::Validation, Role::Eval, Role::Test], trained);
-        held_out.map_or_else(|| self.for_training(), Ok)
+        held_out.map_or_else(|| self.for_training(names), Ok)
     }
 
-    fn require_no_doubt(&self) -> Result<(), String> {
+    fn require_no_doubt(&self, names: &OptionNames) -> Result<(), String> {
         let Some(doubt) = &self.doubt else { return Ok(()) };
         Err(format!(
-            "the names of its files do not show {doubt}; set `data.split` (or --split) to \"train\" to leave such \
-             files out, or to {ALL:?} to read every file, or name the files that you mean in a list or a glob"
+            "the names of its files do not show {doubt}; set {} to \"train\" to leave such files out, or to {ALL:?} \
+             to read every file, or name the files that you mean in a list or a glob",
+            names.split
         ))
     }
 
@@ -122,7 +129,7 @@ impl Splits {
             let is_partner =
                 |name: &&String| Role::of_split(name) == Some(wanted) && suffix.is_some_and(|end| name.ends_with(end));
             let partner = self.named.keys().find(is_partner);
-            partner.and_then(|name| self.asked_for(name).ok()).or_else(|| self.with_role(wanted))
+            partner.and_then(|name| self.choice(name).ok()).or_else(|| self.with_role(wanted))
         })
     }
 
@@ -145,8 +152,8 @@ impl Splits {
         summary
     }
 
-    fn listing(&self) -> String {
-        let names = Vec::from_iter(self.named.keys());
-        format!("its splits are {names:?}, and `data.split` (or --split) takes one of them, or {ALL:?}")
+    fn listing(&self, names: &OptionNames) -> String {
+        let splits = Vec::from_iter(self.named.keys());
+        format!("its splits are {splits:?}, and {} takes one of them, or {ALL:?}", names.split)
     }
 }

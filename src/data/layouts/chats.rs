@@ -7,7 +7,9 @@ use super::content::Said;
 use super::lists::{messages_in, read_list, read_text, require_few};
 use super::turns::{Turn, TurnReader};
 use super::{pairs, tools};
+use crate::data::OptionNames;
 use crate::data::chat::{ASSISTANT, Chat, MAX_CHAT_BYTES, SYSTEM, Target, USER};
+use crate::data::config::ReadOptions;
 
 /// The fields that are read beside those of a chat's layout.
 pub(super) const EXTRA_FIELDS: &[&str] =
@@ -28,11 +30,7 @@ pub(super) enum ChatLayout<'a> {
 }
 
 /// Takes the chat's fields from `row`. `None` if it has no turns, or only empty questions.
-pub(super) fn take_chat(
-    row: &mut Object,
-    layout: ChatLayout,
-    ignored_fields: &[String],
-) -> Result<Option<Chat>, String> {
+pub(super) fn take_chat(row: &mut Object, layout: ChatLayout, options: &ReadOptions) -> Result<Option<Chat>, String> {
     let mut take = |name| row.shift_remove(name).unwrap_or_default();
     // These go first, since a config may name any field, even `system` or `input`.
     let (first, second) = match layout {
@@ -45,14 +43,14 @@ pub(super) fn take_chat(
                 && completion != "output"
                 && let Some(input) = cells::take(row, "input")
             {
-                question = alpaca_prompt(question, input)?;
+                question = alpaca_prompt(question, input, options.names())?;
             }
             (question, answer)
         }
         ChatLayout::Alpaca => {
             let instruction = take("instruction");
             let output = take("output");
-            (alpaca_prompt(instruction, cells::take(row, "input").unwrap_or_default())?, output)
+            (alpaca_prompt(instruction, cells::take(row, "input").unwrap_or_default(), options.names())?, output)
         }
     };
     let is_listed = matches!(layout, ChatLayout::Messages(_)) || messages_in(&first).is_some();
@@ -60,7 +58,7 @@ pub(super) fn take_chat(
     let first = if is_listed { unwrapped(first, row) } else { first };
     let variables = take_variables(row)?;
     let tools = variables.get("tools").and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
-    let reader = TurnReader { tools, ignored_fields, is_filled: false, has_spelt_parts: false };
+    let reader = TurnReader { tools, options, is_filled: false, has_spelt_parts: false };
     let turns = match layout {
         ChatLayout::Messages(field) => with_prompt(&reader, row, read_list(&reader, field, first)?)?,
         ChatLayout::Pair { prompt, completion } => {
@@ -103,11 +101,11 @@ fn unwrapped(value: Value, row: &mut Object) -> Value {
     }
 }
 
-pub(super) fn alpaca_prompt(instruction: Value, input: Value) -> Result<Value, String> {
+pub(super) fn alpaca_prompt(instruction: Value, input: Value, names: &OptionNames) -> Result<Value, String> {
     let given =
         [("instruction", instruction), ("input", input)].into_iter().filter(|(_, value)| !cells::is_blank(value));
-    let texts =
-        given.map(|(name, value)| Said::of(value).map(|said| said.text).map_err(|cause| format!("`{name}` {cause}")));
+    let texts = given
+        .map(|(name, value)| Said::of(value, names).map(|said| said.text).map_err(|cause| format!("`{name}` {cause}")));
     Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n").into())
 }
 

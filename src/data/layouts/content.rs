@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::cells::{self, Object};
 use super::flags::{self, Flag};
 use super::{reasoning, verdicts};
+use crate::data::OptionNames;
 use crate::data::chat::json_text;
 use crate::data::piece::bytes_of_cell;
 
@@ -28,13 +29,13 @@ impl Said {
     }
 
     /// From a string, a number that a table has typed, or a list of parts, which are joined with nothing between them.
-    pub(super) fn of(content: Value) -> Result<Self, String> {
+    pub(super) fn of(content: Value, names: &OptionNames) -> Result<Self, String> {
         match content {
             Value::String(text) => Ok(Self::plain(text)),
             Value::Number(number) => Ok(Self::plain(number.to_string())),
-            Value::Array(parts) => Self::of_parts(plain_parts(parts)?),
+            Value::Array(parts) => Self::of_parts(plain_parts(parts)?, names),
             parts if parts.get("text").is_some() || parts.get("type").is_some() => {
-                Self::of_parts(plain_parts(cells::records(parts).unwrap_or_default())?)
+                Self::of_parts(plain_parts(cells::records(parts).unwrap_or_default())?, names)
             }
             other => Err(match bytes_of_cell(other) {
                 Ok(_) => "is not UTF-8 text, which a chat must be".to_owned(),
@@ -44,19 +45,19 @@ impl Said {
     }
 
     /// A tool may return any JSON, which templates expect as its text. Its nulls are its own, unless the row `is_filled`.
-    pub(super) fn of_result(content: Value, is_filled: bool) -> Result<Self, String> {
+    pub(super) fn of_result(content: Value, is_filled: bool, names: &OptionNames) -> Result<Self, String> {
         match bytes_of_cell(content) {
-            Ok(bytes) => Self::of(String::from_utf8(bytes).map_err(|_| "is not UTF-8 text")?.into()),
-            Err(parts) if are_parts(&parts) => Self::of(parts),
+            Ok(bytes) => Self::of(String::from_utf8(bytes).map_err(|_| "is not UTF-8 text")?.into(), names),
+            Err(parts) if are_parts(&parts) => Self::of(parts, names),
             Err(result) if is_filled => Ok(Self::plain(json_text(&cells::without_nulls(result)))),
             Err(result) => Ok(Self::plain(json_text(&result))),
         }
     }
 
-    pub(super) fn of_parts(parts: Vec<Value>) -> Result<Self, String> {
+    pub(super) fn of_parts(parts: Vec<Value>, names: &OptionNames) -> Result<Self, String> {
         let mut said = Self::default();
         for part in parts {
-            let (text, flag) = read_part(part)?;
+            let (text, flag) = read_part(part, names)?;
             said.stretches.push((said.text.len()..said.text.len() + text.len(), flag));
             said.text += &text;
         }
@@ -129,7 +130,7 @@ fn plain_parts(parts: Vec<Value>) -> Result<Vec<Value>, String> {
     }
 }
 
-fn read_part(part: Value) -> Result<(String, Flag), String> {
+fn read_part(part: Value, names: &OptionNames) -> Result<(String, Flag), String> {
     let has_reasoning = part.as_object().into_iter().flatten().any(|(name, value)| reasoning::is_in(name, value));
     if has_reasoning || reasoning::is_part(&part) {
         return Err("has reasoning that is not a part of its own at the start of an answer".to_owned());
@@ -147,7 +148,7 @@ fn read_part(part: Value) -> Result<(String, Flag), String> {
     };
     // A part has no class, so 0 is a flag here.
     let is_context = cells::find(&part, "label").is_some_and(|(_, label)| cells::boolean(label) == Some(false));
-    let verdict = if is_context { Flag::Off } else { verdicts::of(&part, true)? };
-    let flag = flags::take_flags(&mut part)?.max(verdict);
-    flags::refuse_unknown(&part).map(|()| (text, flag))
+    let verdict = if is_context { Flag::Off } else { verdicts::of(&part, true, names)? };
+    let flag = flags::take_flags(&mut part, names)?.max(verdict);
+    flags::refuse_unknown(&part, names).map(|()| (text, flag))
 }

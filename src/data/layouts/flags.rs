@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::cells::{self, Object};
 use super::spelling;
+use crate::data::OptionNames;
 use crate::data::words::words_of;
 
 /// True makes a target even of a turn that is not the assistant's.
@@ -91,8 +92,6 @@ const PLAIN_WORDS: &[&str] = &[
 /// Flags that ask for nothing while they are false.
 const EXCLUSIONS: &[&str] = &["ignore", "ignored", "skip", "exclude", "excluded", "rejected"];
 
-pub(super) const IGNORE_ADVICE: &str = "or, if it says nothing about training, name it in `data.ignored_fields`";
-
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Flag {
     /// Nothing is said, so the role decides.
@@ -114,14 +113,14 @@ pub(super) fn may_be_flag(name: &str) -> bool {
 }
 
 /// Removes the flags and weights from `fields`, and gives what they say together.
-pub(super) fn take_flags(fields: &mut Object) -> Result<Flag, String> {
+pub(super) fn take_flags(fields: &mut Object, names: &OptionNames) -> Result<Flag, String> {
     let mut said = Flag::Absent;
-    for (names, if_false, if_true) in
+    for (known, if_false, if_true) in
         [(SWITCHES, Flag::Off, Flag::On), (WEIGHTS, Flag::Off, Flag::Absent), (MASKED, Flag::On, Flag::Off)]
     {
-        for name in names {
+        for name in known {
             while let Some(value) = cells::take(fields, name) {
-                let is_true = cells::boolean(&value).ok_or_else(|| not_a_flag(name, &value))?;
+                let is_true = cells::boolean(&value).ok_or_else(|| not_a_flag(name, &value, names))?;
                 said = said.max(if is_true { if_true } else { if_false });
             }
         }
@@ -139,7 +138,7 @@ pub(super) fn take_target(turn: &mut Object) -> Flag {
 }
 
 /// Call it once the fields that are understood have been taken.
-pub(super) fn refuse_unknown(fields: &Object) -> Result<(), String> {
+pub(super) fn refuse_unknown(fields: &Object, names: &OptionNames) -> Result<(), String> {
     let is_suspect = |(name, value): &(&String, &Value)| match resemblance(name) {
         _ if cells::is_blank(value) => false,
         Some(Resemblance::Close) => !(spelling::is_among(name, EXCLUSIONS) && cells::boolean(value) == Some(false)),
@@ -147,24 +146,30 @@ pub(super) fn refuse_unknown(fields: &Object) -> Result<(), String> {
         None => false,
     };
     match fields.iter().find(is_suspect) {
-        Some((name, value)) => Err(not_understood(name, value)),
+        Some((name, value)) => Err(not_understood(name, value, names)),
         None => Ok(()),
     }
 }
 
-pub(super) fn not_understood(name: &str, value: &Value) -> String {
+pub(super) fn ignore_advice(names: &OptionNames) -> String {
+    format!("or, if it says nothing about training, name it in {}", names.ignored_fields)
+}
+
+pub(super) fn not_understood(name: &str, value: &Value, names: &OptionNames) -> String {
     format!(
         "has `{name}` = {}, which looks like a mask, a flag or a weight and is not understood there; write \
-         `\"train\": false` on a row or a turn, or `labels` beside `input_ids`, {IGNORE_ADVICE}",
-        cells::excerpt(value)
+         `\"train\": false` on a row or a turn, or `labels` beside `input_ids`, {}",
+        cells::excerpt(value),
+        ignore_advice(names)
     )
 }
 
-pub(super) fn not_a_flag(name: &str, value: &Value) -> String {
+pub(super) fn not_a_flag(name: &str, value: &Value, names: &OptionNames) -> String {
     format!(
         "has a `{name}` other than 0 or 1, false or true: {}; text is either trained on or not, so change it, \
-         {IGNORE_ADVICE}",
-        cells::excerpt(value)
+         {}",
+        cells::excerpt(value),
+        ignore_advice(names)
     )
 }
 

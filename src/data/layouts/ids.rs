@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::cells::{self, Object};
 use super::{flags, labels, spelling};
+use crate::data::OptionNames;
 use crate::data::piece::Content;
 
 pub(super) const IDS_FIELD: &str = "input_ids";
@@ -58,7 +59,7 @@ pub(super) fn belongs_to_ids(name: &str) -> bool {
 }
 
 /// Takes the ids and all that belongs to them from `row`. It gives several documents if the row is packed.
-pub(super) fn take_documents(row: &mut Object) -> Result<Vec<Content>, String> {
+pub(super) fn take_documents(row: &mut Object, names: &OptionNames) -> Result<Vec<Content>, String> {
     let ids = list_of_ids(IDS_FIELD, row.shift_remove(IDS_FIELD).unwrap_or_default())?;
     let count = ids.len();
     let attention = take_for_each_token(row, ATTENTION_FIELD, count, "0 for padding, or else 1", |value| {
@@ -67,7 +68,7 @@ pub(super) fn take_documents(row: &mut Object) -> Result<Vec<Content>, String> {
     let attention = attention.unwrap_or_else(|| vec![1; count]);
     let kept: Vec<usize> = (0..count).filter(|&at| attention[at] > 0).collect();
 
-    let mut is_target = labels::take(row, &ids, &kept)?;
+    let mut is_target = labels::take(row, &ids, &kept, names)?;
     for name in TARGET_MASKS {
         // One number under such a name is the whole row's flag.
         if cells::find(row, name).is_some_and(|(_, value)| cells::boolean(value).is_none())
@@ -79,7 +80,7 @@ pub(super) fn take_documents(row: &mut Object) -> Result<Vec<Content>, String> {
     let is_masked = kept.iter().any(|&at| !is_target[at]);
     for name in UNCLEAR_FIELDS.iter().chain(if is_masked { &[] } else { PROMPT_FIELDS }) {
         if let Some(value) = cells::take(row, name) {
-            return Err(format!("the row {}", flags::not_understood(name, &value)));
+            return Err(format!("the row {}", flags::not_understood(name, &value, names)));
         }
     }
     cells::take(row, HARMLESS_FIELD);

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::cells::{self, Object};
 use super::spelling;
+use crate::data::OptionNames;
 
 /// The label of a token that is no target.
 pub(in crate::data) const IGNORED_LABEL: i64 = -100;
@@ -33,7 +34,7 @@ pub(super) fn has_classes(row: &Object) -> bool {
 }
 
 /// Whether each token is a target. `kept` are the places that are not padding.
-pub(super) fn take(row: &mut Object, ids: &[u32], kept: &[usize]) -> Result<Vec<bool>, String> {
+pub(super) fn take(row: &mut Object, ids: &[u32], kept: &[usize], names: &OptionNames) -> Result<Vec<bool>, String> {
     let mut is_target = vec![true; ids.len()];
     for name in Vec::from_iter(row.keys().filter(|name| is_labels_field(name)).cloned()) {
         let value = cells::nested(row[&name].clone());
@@ -49,7 +50,8 @@ pub(super) fn take(row: &mut Object, ids: &[u32], kept: &[usize]) -> Result<Vec<
             return Err(format!(
                 "`{name}` must repeat `input_ids` as a list, not shifted, with {IGNORED_LABEL} for each token that is \
                  no target; call it `loss_mask` if it has 1 or true for each target, or name it in \
-                 `data.ignored_fields` if it holds classes"
+                 {} if it holds classes",
+                names.ignored_fields
             ));
         }
         is_target.iter_mut().zip(labels).for_each(|(is_target, label)| *is_target &= label != Some(IGNORED_LABEL));

@@ -10,6 +10,7 @@ use super::lists::messages_in;
 use super::segments::{SEGMENTS_FIELD, has_segments};
 use super::turns::is_message;
 use super::{flags, spelling, verdicts};
+use crate::data::OptionNames;
 use crate::data::chat::{USER, usual_role};
 use crate::data::config::ReadOptions;
 use crate::data::words::words_of;
@@ -44,6 +45,7 @@ pub(super) enum Named<'a> {
 
 impl<'a> Named<'a> {
     pub(super) fn by(options: &'a ReadOptions) -> Result<Self, String> {
+        let OptionNames { text_field, prompt_field, completion_field, .. } = options.names();
         match (options.text_field.as_deref(), options.prompt_field.as_deref(), options.completion_field.as_deref()) {
             (None, None, None) => Ok(Self::Nothing),
             (Some(field), None, None) => Ok(Self::Text(field)),
@@ -51,8 +53,8 @@ impl<'a> Named<'a> {
                 prompt: prompt.unwrap_or(PROMPT_FIELD),
                 completion: completion.unwrap_or(COMPLETION_FIELD),
             }),
-            (None, ..) => Err("`data.prompt_field` and `data.completion_field` name the same field".to_owned()),
-            _ => Err("set `data.text_field`, or `data.prompt_field` with `data.completion_field`, not both".to_owned()),
+            (None, ..) => Err(format!("{prompt_field} and {completion_field} name the same field")),
+            _ => Err(format!("set {text_field}, or {prompt_field} with {completion_field}, not both")),
         }
     }
 
@@ -89,10 +91,10 @@ impl<'a> Named<'a> {
     }
 
     /// `None` if the row fits no layout. Unless fields are named, it is `input_ids`, or else `text`, or else a chat.
-    pub(super) fn layout(self, row: &Object) -> Result<Option<Layout<'a>>, String> {
+    pub(super) fn layout(self, row: &Object, names: &OptionNames) -> Result<Option<Layout<'a>>, String> {
         let has_key = |name: &str| row.contains_key(name);
         Ok(match self {
-            Self::Text(field) if has_key(field) && is_chosen_answer(field) => Some(chosen_layout(row, field)?),
+            Self::Text(field) if has_key(field) && is_chosen_answer(field) => Some(chosen_layout(row, field, names)?),
             Self::Text(field) if has_key(field) => Some(text_or_messages(row, field)),
             Self::Pair { prompt, completion } if has_key(prompt) && has_key(completion) => {
                 let pair = Layout::Chat(ChatLayout::Pair { prompt, completion });
@@ -107,26 +109,27 @@ impl<'a> Named<'a> {
                         .iter()
                         .any(|pair| pair.map(has_key) == [true; 2])
                     || row.get(SEGMENTS_FIELD).is_some_and(cells::is_blank);
-                turn_layout(row)?.or(is_empty.then_some(Layout::Empty))
+                turn_layout(row, names)?.or(is_empty.then_some(Layout::Empty))
             }
         })
     }
 
     /// Why a row with these `fields` has no document.
-    pub(super) fn no_document(self, fields: &[&String]) -> String {
+    pub(super) fn no_document(self, fields: &[&String], names: &OptionNames) -> String {
+        let OptionNames { text_field, prompt_field, completion_field, .. } = names;
         let shown = &fields[..fields.len().min(FIELDS_SHOWN)];
         match self {
             Self::Text(field) => {
                 format!("the row has no `{field}`, the text field; its fields with a value are {shown:?}")
             }
             Self::Pair { prompt, completion } => format!(
-                "the row lacks `{prompt}` or `{completion}`, which are `data.prompt_field` and \
-                 `data.completion_field`; its fields with a value are {shown:?}"
+                "the row lacks `{prompt}` or `{completion}`, which are {prompt_field} and \
+                 {completion_field}; its fields with a value are {shown:?}"
             ),
             Self::Nothing => format!(
                 "the row has no `{TEXT_FIELD}`, `{IDS_FIELD}`, `messages`, `conversations`, `prompt` with \
                  `completion`, or `instruction` with `output`; its fields with a value are {shown:?}, and \
-                 `data.text_field` can name one of them, or `data.prompt_field` and `data.completion_field` two"
+                 {text_field} can name one of them, or {prompt_field} and {completion_field} two"
             ),
         }
     }
@@ -154,7 +157,8 @@ fn is_chosen_answer(name: &str) -> bool {
 }
 
 /// The better side of a preference row holds either the whole text or chat, or only the answer to the row's question.
-fn chosen_layout<'a>(row: &Object, field: &'a str) -> Result<Layout<'a>, String> {
+fn chosen_layout<'a>(row: &Object, field: &'a str, names: &OptionNames) -> Result<Layout<'a>, String> {
+    let OptionNames { text_field, prompt_field, completion_field, .. } = names;
     let layout = text_or_messages(row, field);
     let mut questions = [PROMPT_FIELD].into_iter().chain(QUESTION_FIELDS);
     let Some(question) = questions.find(|name| cells::has(row, name)) else { return Ok(layout) };
@@ -173,7 +177,7 @@ fn chosen_layout<'a>(row: &Object, field: &'a str) -> Result<Layout<'a>, String>
         PROMPT_FIELD => Ok(Layout::Chat(ChatLayout::Pair { prompt: PROMPT_FIELD, completion: field })),
         _ => Err(format!(
             "`{field}` holds only an answer, and the row's `{question}` would be left out; in place of \
-             `data.text_field`, name the two in `data.prompt_field` and `data.completion_field`"
+             {text_field}, name the two in {prompt_field} and {completion_field}"
         )),
     }
 }
@@ -185,7 +189,7 @@ fn holds_question(text: &str, question: &str) -> bool {
 }
 
 /// The layout of a row's turns or segments, if it has any.
-pub(super) fn turn_layout(row: &Object) -> Result<Option<Layout<'static>>, String> {
+pub(super) fn turn_layout(row: &Object, names: &OptionNames) -> Result<Option<Layout<'static>>, String> {
     let pair = ChatLayout::Pair { prompt: PROMPT_FIELD, completion: COMPLETION_FIELD };
     let has_answer = |[question, answer]: [&str; 2]| row.contains_key(question) && cells::has(row, answer);
     let has_pair = has_answer([PROMPT_FIELD, COMPLETION_FIELD]);
@@ -195,9 +199,11 @@ pub(super) fn turn_layout(row: &Object) -> Result<Option<Layout<'static>>, Strin
             Some(Layout::Chat(ChatLayout::Messages(field)))
         }
         (Some(_), _) => {
-            return Err("the row has more than one of `messages`, `conversations`, and `prompt` with `completion`; \
-                        keep one, or name a list of messages in `data.text_field`"
-                .to_owned());
+            return Err(format!(
+                "the row has more than one of `messages`, `conversations`, and `prompt` with `completion`; keep one, \
+                 or name a list of messages in {}",
+                names.text_field
+            ));
         }
         (None, _) if has_pair => Some(Layout::Chat(pair)),
         (None, _) if has_answer(ALPACA_FIELDS) => Some(Layout::Chat(ChatLayout::Alpaca)),

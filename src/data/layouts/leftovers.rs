@@ -6,6 +6,7 @@ use super::lists::messages_in;
 use super::notes::Remark;
 use super::turns::CALL_FIELDS;
 use super::{reasoning, spelling};
+use crate::data::OptionNames;
 use crate::data::chat::{Chat, USER};
 
 /// The last answer, in data sets whose messages are only the prompt.
@@ -14,10 +15,11 @@ pub(super) const ANSWER_FIELDS: &[&str] = &["completion", "response", "output"];
 const MEDIA: [(&[&str], &str); 3] =
     [(&["images", "image"], "<image>"), (&["videos", "video"], "<video>"), (&["audios", "audio"], "<audio>")];
 
-/// `rest` is what is left of the row, and `names` has those of a table's unread columns too.
-pub(super) fn refuse_parts(chat: &Chat, rest: &Object, names: &[&String]) -> Result<(), String> {
+/// `rest` is what is left of the row, and `present` has those of a table's unread columns too.
+pub(super) fn refuse_parts(chat: &Chat, rest: &Object, present: &[&String], names: &OptionNames) -> Result<(), String> {
+    let OptionNames { prompt_field, completion_field, ignored_fields, .. } = names;
     for (fields, placeholder) in MEDIA {
-        let name = names.iter().find(|name| spelling::is_among(name, fields));
+        let name = present.iter().find(|name| spelling::is_among(name, fields));
         if let Some(name) = name.filter(|_| chat.contents().contains(placeholder)) {
             return Err(format!("the row has `{name}` for the `{placeholder}` in its chat, and only text can be read"));
         }
@@ -26,7 +28,7 @@ pub(super) fn refuse_parts(chat: &Chat, rest: &Object, names: &[&String]) -> Res
     match ANSWER_FIELDS.iter().find(|name| is_open && cells::has(rest, name)) {
         Some(name) => Err(format!(
             "the row's messages end with a question, and it has `{name}`; if that is the answer, name the two in \
-             `data.prompt_field` and `data.completion_field`, or else name it in `data.ignored_fields`"
+             {prompt_field} and {completion_field}, or else name it in {ignored_fields}"
         )),
         None => Ok(()),
     }

@@ -37,6 +37,7 @@ use self::verdicts::Doubts;
 use super::chat::Chat;
 use super::piece::{Accept, Content, Place, ReadPiece, Row, RowSink, bytes_of_cell};
 use crate::console::warning;
+use crate::data::OptionNames;
 use crate::data::config::ReadOptions;
 use crate::error::Result;
 
@@ -73,7 +74,7 @@ impl<'a> Documents<'a> {
         if let Some((place, cause)) = self.doubts.unsettled() {
             return Err(place.error(self.path, cause));
         }
-        self.notes.report(self.path);
+        self.notes.report(self.path, self.options.names());
         if let Some(advice) = self.advice.filter(|_| !self.has_content) {
             warning!("{advice}");
         }
@@ -86,13 +87,14 @@ impl<'a> Documents<'a> {
         if self.options.pairs {
             return self.sides(row, place);
         }
+        let names = self.options.names();
         let named = Named::by(self.options)?;
         if named == Named::Nothing {
-            refuse_preference(&row)?;
+            refuse_preference(&row, names)?;
         }
-        let layout = match named.layout(&row)? {
+        let layout = match named.layout(&row, names)? {
             None if self.fields_of(&row).is_empty() => Layout::Empty,
-            None => return Err(named.no_document(&self.fields_of(&row))),
+            None => return Err(named.no_document(&self.fields_of(&row), names)),
             Some(layout) => layout,
         };
         let is_answer = self.note_other_layouts(&row, named, layout, place)?;
@@ -101,14 +103,14 @@ impl<'a> Documents<'a> {
                 self.skip_empty(&row, named, place);
                 return Ok(Vec::new());
             }
-            Layout::Ids => ids::take_documents(&mut row)?,
-            Layout::Segments => vec![segments::take_segments(&mut row)?],
+            Layout::Ids => ids::take_documents(&mut row, names)?,
+            Layout::Segments => vec![segments::take_segments(&mut row, names)?],
             Layout::Text(field) => {
                 let text = bytes_of_cell(row.shift_remove(field).unwrap_or_default());
                 vec![Content::Text(text.map_err(|_| format!("`{field}` must be a string"))?)]
             }
             Layout::Chat(layout) => {
-                let chat = chats::take_chat(&mut row, layout, &self.options.ignored_fields)?;
+                let chat = chats::take_chat(&mut row, layout, self.options)?;
                 Vec::from_iter(chat.map(|chat| Content::Chat(chat.into())))
             }
         };
@@ -121,7 +123,7 @@ impl<'a> Documents<'a> {
         match &documents[..] {
             [] => self.notes.add(Remark::Empty, place),
             [Content::Chat(chat)] => self.check_beside_chat(chat, &row, place)?,
-            _ => self.doubts.observe(&row, is_answer.then_some(""), place)?,
+            _ => self.doubts.observe(&row, is_answer.then_some(""), place, names)?,
         }
         if matches!(layout, Layout::Ids) && labels::has_classes(&row) {
             self.notes.add(Remark::Classes, place);
@@ -151,15 +153,15 @@ impl<'a> Documents<'a> {
         let mut last_answer = "";
         for message in chat.targets.iter().map(|target| &chat.messages[target.message]) {
             last_answer = message["content"].as_str().unwrap_or_default();
-            self.doubts.observe(message, Some(last_answer), place)?;
+            self.doubts.observe(message, Some(last_answer), place, self.options.names())?;
         }
-        self.doubts.observe(rest, Some(last_answer), place)?;
+        self.doubts.observe(rest, Some(last_answer), place, self.options.names())?;
         self.check_leftovers(chat, rest, place)
     }
 
     fn check_leftovers(&mut self, chat: &Chat, rest: &Row, place: Place) -> Result<(), String> {
         let names = self.fields_of(rest);
-        leftovers::refuse_parts(chat, rest, &names)?;
+        leftovers::refuse_parts(chat, rest, &names, self.options.names())?;
         Vec::from_iter(leftovers::remarks(chat, rest, &names))
             .into_iter()
             .for_each(|remark| self.notes.add(remark, place));
@@ -174,13 +176,14 @@ impl<'a> Documents<'a> {
         self.notes.add(Remark::Empty, place);
         let fields = self.fields_of(row);
         if self.advice.is_none() && !fields.is_empty() {
-            self.advice = Some(place.error(self.path, named.no_document(&fields)).to_string());
+            self.advice = Some(place.error(self.path, named.no_document(&fields, self.options.names())).to_string());
         }
     }
 
     /// Notes what else the row could be read as. Gives whether it has an answer, of which a `label` is the verdict.
     fn note_other_layouts(&mut self, row: &Row, named: Named, layout: Layout, place: Place) -> Result<bool, String> {
-        let turns = || if named == Named::Nothing { layout::turn_layout(row).transpose() } else { None };
+        let names = self.options.names();
+        let turns = || if named == Named::Nothing { layout::turn_layout(row, names).transpose() } else { None };
         match layout {
             Layout::Ids => {
                 let has_turns = turns().is_some();
@@ -191,11 +194,12 @@ impl<'a> Documents<'a> {
             }
             Layout::Text(field) => {
                 let Some(turns) = turns() else { return Ok(leftovers::ANSWER_FIELDS.contains(&field)) };
-                if turns.is_ok_and(|turns| keeps_text_out(row, turns, &self.options.ignored_fields)) {
-                    return Err("the row has `text`, which would be trained on whole, beside turns or segments that \
-                                are marked as context; name the field to read in `data.text_field`, or `text` in \
-                                `data.ignored_fields`"
-                        .to_owned());
+                if turns.is_ok_and(|turns| keeps_text_out(row, turns, self.options)) {
+                    let OptionNames { text_field, ignored_fields, .. } = names;
+                    return Err(format!(
+                        "the row has `text`, which would be trained on whole, beside turns or segments that are marked \
+                         as context; name the field to read in {text_field}, or `text` in {ignored_fields}"
+                    ));
                 }
                 self.notes.add(Remark::TextAndChat, place);
                 Ok(true)
@@ -230,9 +234,10 @@ impl<'a> Documents<'a> {
         labels::refuse_without_ids(rest)?;
         // NeMo's rows name the role that is context, which it is here too.
         rest.retain(|name, value| !(name == "mask" && value == "User"));
+        let names = self.options.names();
         let mut said = || {
-            let flag = flags::take_flags(rest)?.max(verdicts::of(rest, is_answer)?);
-            flags::refuse_unknown(rest).map(|()| flag)
+            let flag = flags::take_flags(rest, names)?.max(verdicts::of(rest, is_answer, names)?);
+            flags::refuse_unknown(rest, names).map(|()| flag)
         };
         Ok(said().map_err(|cause| format!("the row {cause}"))? == Flag::Off)
     }
@@ -275,7 +280,8 @@ pub(super) fn picks_targets(name: &str) -> bool {
 }
 
 /// A lone `rejected` that is true or false is a flag, and no answer.
-fn refuse_preference(row: &Row) -> Result<(), String> {
+fn refuse_preference(row: &Row, names: &OptionNames) -> Result<(), String> {
+    let OptionNames { text_field, completion_field, .. } = names;
     let is_flag = |name: &str| {
         spelling::is(name, "rejected") && cells::find(row, "chosen").is_none() && cells::boolean(&row[name]).is_some()
     };
@@ -284,18 +290,17 @@ fn refuse_preference(row: &Row) -> Result<(), String> {
         Some(name) => Err(format!(
             "the row has `{name}`, so it is a preference between two answers, and neither is trained on as it \
              stands; to learn the preference, add a [dpo] table to the config, or give `prepare` --pairs. To train on the \
-             better ones alone, name their field in `data.completion_field`, or in `data.text_field` if it holds whole \
-             chats"
+             better ones alone, name their field in {completion_field}, or in {text_field} if it holds whole chats"
         )),
         None => Ok(()),
     }
 }
 
 /// Whether a row's turns or segments mark some answer, or a part of one, as context.
-fn keeps_text_out(row: &Row, layout: Layout, ignored_fields: &[String]) -> bool {
+fn keeps_text_out(row: &Row, layout: Layout, options: &ReadOptions) -> bool {
     match layout {
         Layout::Chat(layout @ ChatLayout::Messages(_)) => {
-            let chat = chats::take_chat(&mut row.clone(), layout, ignored_fields);
+            let chat = chats::take_chat(&mut row.clone(), layout, options);
             chat.is_ok_and(|chat| chat.is_some_and(|chat| !chat.trains_every_answer()))
         }
         _ => matches!(layout, Layout::Segments),

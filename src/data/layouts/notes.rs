@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use crate::console::{counted, grouped, note, warning};
+use crate::data::OptionNames;
 use crate::data::piece::Place;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,7 +33,8 @@ impl Notes {
         self.0.entry(remark).or_insert((place, 0)).1 += 1;
     }
 
-    pub(super) fn report(self, path: &Path) {
+    pub(super) fn report(self, path: &Path, names: &OptionNames) {
+        let OptionNames { text_field, prompt_field, ignored_fields, .. } = names;
         for (remark, (first, rows)) in self.0 {
             let skipped =
                 |why: &str| first.error(path, format!("skipped {}, from this one on, {why}", counted(rows, "row")));
@@ -40,11 +42,11 @@ impl Notes {
                 1 => first.error(path, format!("this row has {fields}; {outcome}")),
                 _ => first.error(path, format!("{} rows, from this one on, have {fields}; {outcome}", grouped(rows))),
             };
-            let used = |field| format!("the `{field}` field is used, and `data.text_field` can name another");
+            let used = |field| format!("the `{field}` field is used, and {text_field} can name another");
             match remark {
                 Remark::Empty => warning!("{}", skipped("as null or empty")),
                 Remark::Excluded => warning!(
-                    "{}; `data.ignored_fields` can name one that says nothing about training",
+                    "{}; {ignored_fields} can name one that says nothing about training",
                     skipped("for a label, flag or weight that keeps it out")
                 ),
                 Remark::BesideAnswer => {
@@ -64,11 +66,12 @@ impl Notes {
                 }
                 Remark::TextAndChat => note!("{}", ambiguous("`text` and a chat", &used("text"))),
                 Remark::System => {
-                    let outcome = "it opens a chat that has no system message, unless `data.ignored_fields` names it";
+                    let outcome =
+                        &format!("it opens a chat that has no system message, unless {ignored_fields} names it");
                     note!("{}", ambiguous("a `system` field", outcome));
                 }
                 Remark::UnreadInput => {
-                    note!("{}", ambiguous("an `input`", "it is read only if no `data.prompt_field` is set"));
+                    note!("{}", ambiguous("an `input`", &format!("it is read only if no {prompt_field} is set")));
                 }
             }
         }

@@ -87,10 +87,12 @@ pub(super) fn read_history(reader: &TurnReader, history: Value) -> Result<Vec<Tu
     if let Some(messages) = messages_in(&history) {
         return read_list(reader, "history", messages);
     }
-    let fault = || "`history` must be a list of [question, answer] pairs, or else be named in `data.ignored_fields`";
+    let ignored_fields = reader.options.names().ignored_fields;
+    let fault =
+        || format!("`history` must be a list of [question, answer] pairs, or else be named in {ignored_fields}");
     let mut turns = Vec::new();
     for pair in cells::records(history).map_err(|_| fault())? {
-        let Value::Array(pair) = pair else { return Err(fault().to_owned()) };
+        let Value::Array(pair) = pair else { return Err(fault()) };
         let [question, answer] = pair.try_into().map_err(|_| fault())?;
         turns.push(read_text(reader, "history", USER, question)?);
         turns.push(read_text(reader, "history", ASSISTANT, answer)?);

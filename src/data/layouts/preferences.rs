@@ -9,6 +9,7 @@ use super::chats::{ChatLayout, PROMPT_FIELD, alpaca_prompt, take_chat};
 use super::layout::{FIELDS_SHOWN, Named, QUESTION_FIELDS, is_rejected_answer};
 use super::lists::messages_in;
 use super::{ids, spelling};
+use crate::data::OptionNames;
 use crate::data::chat::{USER, usual_role};
 use crate::data::config::ReadOptions;
 use crate::data::piece::Content;
@@ -50,21 +51,22 @@ pub(super) fn take_sides(
     options: &ReadOptions,
     fields: &[String],
 ) -> Result<Option<[Content; 2]>, String> {
+    let names = options.names();
     if options.text_field.is_some() || options.completion_field.is_some() {
-        return Err("[dpo] reads `chosen` and `rejected`, so leave out `data.text_field` and `data.completion_field`"
-            .to_owned());
+        let OptionNames { text_field, completion_field, .. } = names;
+        return Err(format!("[dpo] reads `chosen` and `rejected`, so leave out {text_field} and {completion_field}"));
     }
     let Some(mut pair) = Preference::take(row, options, fields)? else { return Ok(None) };
     if pair.answers.iter().all(|(name, value)| is_ids(name, value)) {
-        return pair.of_ids().map(Some);
+        return pair.of_ids(names).map(Some);
     }
-    pair.find_prompt(row)?;
+    pair.find_prompt(row, names)?;
     let Preference { prompt, answers } = pair;
     let mut rest = Object::new();
     let [chosen, rejected] = answers.map(|(name, answer)| {
         rest = row.clone();
         rest.extend([prompt.clone(), (name.clone(), answer)]);
-        take_chat(&mut rest, ChatLayout::Pair { prompt: &prompt.0, completion: &name }, &options.ignored_fields)
+        take_chat(&mut rest, ChatLayout::Pair { prompt: &prompt.0, completion: &name }, options)
     });
     *row = rest;
     Ok(chosen?.zip(rejected?).map(|chats| <[_; 2]>::from(chats).map(|chat| Content::Chat(chat.into()))))
@@ -104,7 +106,7 @@ impl Preference {
         };
         let prompt = match &options.prompt_field {
             Some(name) if row.contains_key(name) => name.clone(),
-            Some(name) => return Err(format!("the row lacks `{name}`, which is `data.prompt_field`")),
+            Some(name) => return Err(format!("the row lacks `{name}`, which is {}", options.names().prompt_field)),
             None => {
                 let own = counterpart(PROMPT_FIELD, &names[1]).or_else(|| counterpart(PROMPT_FIELD, REJECTED_FIELD));
                 let are_ids = is_ids(&names[0], &row[&names[0]]);
@@ -126,7 +128,7 @@ impl Preference {
     }
 
     /// Makes `prompt` the whole prompt, and the answers only what follows it. `row` is the rest of the row.
-    fn find_prompt(&mut self, row: &mut Object) -> Result<(), String> {
+    fn find_prompt(&mut self, row: &mut Object, names: &OptionNames) -> Result<(), String> {
         let lists = self.answers.each_ref().map(|(_, answer)| cells::records(messages_in(answer)?).ok());
         if let [Some(chosen), Some(rejected)] = lists {
             let shared = shared_length(&chosen, &rejected);
@@ -143,16 +145,17 @@ impl Preference {
         }
         if let Some(name) = QUESTION_FIELDS.into_iter().find(|name| cells::has(row, name)) {
             let mut take = |name: &str| cells::take(row, name).unwrap_or_default();
-            let question = if name == "instruction" { alpaca_prompt(take(name), take("input"))? } else { take(name) };
+            let question =
+                if name == "instruction" { alpaca_prompt(take(name), take("input"), names)? } else { take(name) };
             self.prompt = (name.to_owned(), question);
             return Ok(());
         }
         let [(_, Value::String(chosen)), (_, Value::String(rejected))] = &self.answers else {
-            return Err(self.no_prompt());
+            return Err(self.no_prompt(names));
         };
         let prompt = shared_prompt(chosen, rejected);
         if prompt.is_empty() || messages_in(&self.answers[0].1).is_some() {
-            return Err(self.no_prompt());
+            return Err(self.no_prompt(names));
         }
         self.set(prompt.into(), [chosen, rejected].map(|text| text[prompt.len()..].into()));
         Ok(())
@@ -164,8 +167,8 @@ impl Preference {
     }
 
     /// The ids are taken as they are, with no end token added.
-    fn of_ids(self) -> Result<[Content; 2], String> {
-        let no_prompt = self.no_prompt();
+    fn of_ids(self, names: &OptionNames) -> Result<[Content; 2], String> {
+        let no_prompt = self.no_prompt(names);
         let (name, prompt) = self.prompt;
         let [chosen, rejected] = self.answers.map(|(name, answer)| ids::list_of_ids(&name, answer));
         let mut answers = [chosen?, rejected?];
@@ -185,12 +188,12 @@ impl Preference {
         }))
     }
 
-    fn no_prompt(&self) -> String {
+    fn no_prompt(&self, names: &OptionNames) -> String {
         let [(chosen, _), (rejected, _)] = &self.answers;
         format!(
             "the row has no `{}`, and `{chosen}` and `{rejected}` do not start with the same one; write it in the row, \
-             or name its field in `data.prompt_field`",
-            self.prompt.0
+             or name its field in {}",
+            self.prompt.0, names.prompt_field
         )
     }
 }

@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::cells::{self, Object};
 use super::flags::{self, Flag};
 use super::spelling;
+use crate::data::OptionNames;
 use crate::data::chat::REASONING_FIELDS;
 
 /// What transformers' templates read most often.
@@ -43,9 +44,9 @@ pub(super) fn is_part(part: &Value) -> bool {
 }
 
 /// Takes the reasoning that opens an answer's `content`. A field with another name stays, for a template that reads it.
-pub(super) fn gather(fields: &mut Object, content: Option<&mut Value>) -> Result<(), String> {
+pub(super) fn gather(fields: &mut Object, content: Option<&mut Value>, names: &OptionNames) -> Result<(), String> {
     let mut found = match content {
-        Some(Value::Array(parts)) => take_parts(parts)?,
+        Some(Value::Array(parts)) => take_parts(parts, names)?,
         _ => None,
     };
     let mut is_in_usual_field = false;
@@ -68,7 +69,8 @@ pub(super) fn gather(fields: &mut Object, content: Option<&mut Value>) -> Result
         (Some(found), _) => drop(fields.insert(USUAL_FIELD.to_owned(), found.text.into())),
         (None, Some(name)) => {
             return Err(format!(
-                "has `{name}` with no text that can be read; make it a string, or name it in `data.ignored_fields`"
+                "has `{name}` with no text that can be read; make it a string, or name it in {}",
+                names.ignored_fields
             ));
         }
         (None, None) => {}
@@ -82,14 +84,14 @@ struct Found {
     is_part: bool,
 }
 
-fn take_parts(parts: &mut Vec<Value>) -> Result<Option<Found>, String> {
+fn take_parts(parts: &mut Vec<Value>, names: &OptionNames) -> Result<Option<Found>, String> {
     let count = parts.iter().take_while(|part| is_part(part)).count();
     let mut taken: Vec<Value> = parts.drain(..count).collect();
     for part in taken.iter_mut().filter_map(Value::as_object_mut) {
-        if flags::take_flags(part)? == Flag::Off {
+        if flags::take_flags(part, names)? == Flag::Off {
             return Err("has reasoning that is flagged by itself; write it as a `<think>` block in a text part".into());
         }
-        flags::refuse_unknown(part)?;
+        flags::refuse_unknown(part, names)?;
     }
     Ok(text_of(&taken.into()).map(|text| Found { text, is_part: true }))
 }

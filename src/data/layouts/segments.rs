@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::cells::{self, Object};
 use super::content::Said;
+use crate::data::OptionNames;
 use crate::data::piece::{Content, Segment};
 
 pub(super) const SEGMENTS_FIELD: &str = "segments";
@@ -18,12 +19,13 @@ fn flag_of(segment: &Value) -> Option<bool> {
     ["label", "train", "loss"].iter().find_map(|name| cells::boolean(&segment[name]))
 }
 
-pub(super) fn take_segments(row: &mut Object) -> Result<Content, String> {
+pub(super) fn take_segments(row: &mut Object, names: &OptionNames) -> Result<Content, String> {
     let given = cells::take(row, SEGMENTS_FIELD).and_then(|value| cells::records(value).ok()).unwrap_or_default();
     if let Some(number) = given.iter().position(|segment| flag_of(segment).is_none()) {
         return Err(format!("item {} of `{SEGMENTS_FIELD}` needs a `label` that is true or false", number + 1));
     }
-    let Said { text, stretches } = Said::of_parts(given).map_err(|cause| format!("`{SEGMENTS_FIELD}` {cause}"))?;
+    let Said { text, stretches } =
+        Said::of_parts(given, names).map_err(|cause| format!("`{SEGMENTS_FIELD}` {cause}"))?;
     let segments = stretches
         .into_iter()
         .map(|(bytes, flag)| Segment { text: text[bytes].to_owned(), is_target: flag.unwrap_or(true) });

@@ -9,6 +9,7 @@ use super::content::{Said, spelt_parts};
 use super::flags::{self, Flag};
 use super::{reasoning, spelling, tools, verdicts};
 use crate::data::chat::{ASSISTANT, CALLS_FIELD, REASONING_FIELDS, TOOL, checked_role, usual_role};
+use crate::data::config::ReadOptions;
 
 /// The roles of a turn whose content is the assistant's tool calls.
 const CALL_ROLES: [&str; 2] = ["function_call", "tool_call"];
@@ -34,7 +35,7 @@ pub(super) struct Turn {
 #[derive(Clone, Copy)]
 pub(super) struct TurnReader<'a> {
     pub tools: &'a [Value],
-    pub ignored_fields: &'a [String],
+    pub options: &'a ReadOptions,
     /// Whether a table has filled the turns with nulls.
     pub is_filled: bool,
     /// Whether a question's parts are stringified, and so an answer's may be. Otherwise an answer stays as it is.
@@ -54,7 +55,8 @@ impl TurnReader<'_> {
         let Value::Object(mut fields) = message else {
             return Err("must be an object with `role` and `content`".to_owned());
         };
-        fields.retain(|name, value| !value.is_null() && !self.ignored_fields.contains(name));
+        let names = self.options.names();
+        fields.retain(|name, value| !value.is_null() && !self.options.ignored_fields.contains(name));
         let (role, is_bare_call) = take_role(&mut fields)?;
         let mut content = match (fields.shift_remove("content"), cells::has(&fields, "value")) {
             (Some(content), has_value) if !(has_value && cells::is_blank(&content)) => Some(content),
@@ -62,14 +64,14 @@ impl TurnReader<'_> {
         };
 
         let calls = self.take_calls(&mut fields, &role, content.take_if(|_| is_bare_call))?;
-        let flag = flags::take_flags(&mut fields)?.max(flags::take_target(&mut fields));
+        let flag = flags::take_flags(&mut fields, names)?.max(flags::take_target(&mut fields));
         let is_answer = flag.unwrap_or(role == ASSISTANT);
-        let flag = if is_answer { flag.max(verdicts::of(&fields, true)?) } else { flag };
+        let flag = if is_answer { flag.max(verdicts::of(&fields, true, names)?) } else { flag };
 
         let may_be_spelt = self.has_spelt_parts || role != ASSISTANT && !is_answer;
         let mut content = content.as_ref().filter(|_| may_be_spelt).and_then(spelt_parts).or(content);
         if role == ASSISTANT {
-            reasoning::gather(&mut fields, content.as_mut())?;
+            reasoning::gather(&mut fields, content.as_mut(), names)?;
             // OpenAI has the text of a refusal here, in place of a content.
             if content.as_ref().is_none_or(cells::is_blank) {
                 content = fields.get("refusal").filter(|text| text.is_string()).cloned().or(content);
@@ -77,13 +79,13 @@ impl TurnReader<'_> {
         }
         let has_reasoning = REASONING_FIELDS.iter().any(|name| cells::has(&fields, name));
         let mut said = match content {
-            Some(result) if role == TOOL => Said::of_result(result, self.is_filled)?,
-            Some(content) => Said::of(content)?,
+            Some(result) if role == TOOL => Said::of_result(result, self.is_filled, names)?,
+            Some(content) => Said::of(content, names)?,
             None if !calls.is_empty() || has_reasoning || role == TOOL => Said::default(),
             None => return Err("has no `content`".to_owned()),
         };
         said.take_details(&mut fields)?;
-        flags::refuse_unknown(&fields)?;
+        flags::refuse_unknown(&fields, names)?;
 
         let is_usually_trained = flag.unwrap_or(role == ASSISTANT);
         let stretches = said.stretches.into_iter().filter(|(bytes, _)| !bytes.is_empty());

@@ -8,8 +8,9 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::cells::{self, Object};
-use super::flags::{self, Flag, IGNORE_ADVICE};
+use super::flags::{self, Flag};
 use super::spelling;
+use crate::data::OptionNames;
 use crate::data::piece::Place;
 
 /// These can only be verdicts.
@@ -37,10 +38,10 @@ fn ambiguous(name: &str, is_answer: bool) -> Option<&'static str> {
 }
 
 /// What `fields` plainly say of their text. What may be a class is for [`Doubts`].
-pub(super) fn of(fields: &Object, is_answer: bool) -> Result<Flag, String> {
+pub(super) fn of(fields: &Object, is_answer: bool, names: &OptionNames) -> Result<Flag, String> {
     let mut said = Flag::Absent;
     for (name, value) in fields.iter().filter(|(_, value)| !cells::is_blank(value)) {
-        let is_true = || cells::boolean(value).ok_or_else(|| flags::not_a_flag(name, value));
+        let is_true = || cells::boolean(value).ok_or_else(|| flags::not_a_flag(name, value, names));
         let is_bad = if spelling::is_among(name, GOOD) {
             !is_true()?
         } else if spelling::is_among(name, BAD) {
@@ -48,7 +49,7 @@ pub(super) fn of(fields: &Object, is_answer: bool) -> Result<Flag, String> {
         } else if spelling::is_among(name, BAD_OR_ANSWER) {
             cells::truth(value) == Some(true)
         } else {
-            ambiguous(name, is_answer).is_some() && is_false(name, value)?
+            ambiguous(name, is_answer).is_some() && is_false(name, value, names)?
         };
         if is_bad {
             said = Flag::Off;
@@ -58,10 +59,12 @@ pub(super) fn of(fields: &Object, is_answer: bool) -> Result<Flag, String> {
 }
 
 /// A list has a verdict for each step of an answer, and does not say where the steps are.
-fn is_false(name: &str, value: &Value) -> Result<bool, String> {
+fn is_false(name: &str, value: &Value, names: &OptionNames) -> Result<bool, String> {
     let is_false = |value: &Value| cells::truth(value) == Some(false);
     match cells::nested(value.clone()) {
-        Value::Array(items) if items.len() > 1 && items.iter().any(is_false) => Err(flags::not_a_flag(name, value)),
+        Value::Array(items) if items.len() > 1 && items.iter().any(is_false) => {
+            Err(flags::not_a_flag(name, value, names))
+        }
         Value::Array(items) => Ok(items.iter().any(is_false)),
         _ => Ok(is_false(value)),
     }
@@ -87,7 +90,13 @@ pub(super) struct Doubts(BTreeMap<(&'static str, Kind), Column>);
 
 impl Doubts {
     /// `fields` stand beside a text that is trained on. A value that only repeats the `answer` is its class.
-    pub(super) fn observe(&mut self, fields: &Object, answer: Option<&str>, place: Place) -> Result<(), String> {
+    pub(super) fn observe(
+        &mut self,
+        fields: &Object,
+        answer: Option<&str>,
+        place: Place,
+        names: &OptionNames,
+    ) -> Result<(), String> {
         for (name, value) in fields {
             let Some(usual) = ambiguous(name, answer.is_some()) else { continue };
             let spelt = value.as_str().map_or_else(|| cells::excerpt(value), |text| text.trim().to_lowercase());
@@ -96,13 +105,13 @@ impl Doubts {
             let (kind, is_bad, is_good) = match (cells::number(value), spelt.as_bytes()) {
                 (Some(number), _) if number.is_finite() => (Kind::Number, [0.0, -1.0].contains(&number), number == 1.0),
                 (_, [letter @ b'a'..=b'z']) => (Kind::Letter, b"fn".contains(letter), b"tyjwvs".contains(letter)),
-                _ if spelling::is_among(&spelt, BAD_WORDS) && !is_repeated() => return Err(doubt(name, value)),
+                _ if spelling::is_among(&spelt, BAD_WORDS) && !is_repeated() => return Err(doubt(name, value, names)),
                 _ => continue,
             };
             let column = self.0.entry((usual, kind)).or_default();
             column.has_class |= !is_bad && !is_good;
             if is_bad && column.doubt.is_none() && !is_repeated() {
-                column.doubt = Some((place, doubt(name, value)));
+                column.doubt = Some((place, doubt(name, value, names)));
             }
         }
         Ok(())
@@ -114,10 +123,11 @@ impl Doubts {
     }
 }
 
-fn doubt(name: &str, value: &Value) -> String {
+fn doubt(name: &str, value: &Value, names: &OptionNames) -> String {
     format!(
         "`{name}` = {} may be a class, or may mark a bad answer; for a verdict write false and true, or call the field \
-         `desirable`, {IGNORE_ADVICE}",
-        cells::excerpt(value)
+         `desirable`, {}",
+        cells::excerpt(value),
+        flags::ignore_advice(names)
     )
 }

@@ -66,17 +66,18 @@ pub(super) fn read(file: &DataFile<'_>, format: Format, accept: Accept<'_>) -> R
 fn layout(file: &DataFile<'_>, format: Format, start: &[u8]) -> Result<Layout, String> {
     let index = megatron_index(file.path);
     let token_bits = file.options.token_bits;
+    let option = file.options.names().token_bits;
     if start.starts_with(numpy::MAGIC) {
         numpy::layout(start)
     } else if format == Format::NumPy && token_bits.is_none() {
-        Err("it has no NumPy header; if it holds bare ids, as `numpy.memmap` writes them, give their width in \
-             `data.token_bits` (or --token-bits)"
-            .to_owned())
+        Err(format!(
+            "it has no NumPy header; if it holds bare ids, as `numpy.memmap` writes them, give their width in {option}"
+        ))
     } else if let Some(layout) = shards::llm_c_layout(start)? {
         Ok(layout)
     } else if format == Format::TokenShard && index.exists() {
         megatron::layout(&index)
     } else {
-        shards::bare_layout(start, token_bits)
+        shards::bare_layout(start, token_bits, option)
     }
 }

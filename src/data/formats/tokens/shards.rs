@@ -53,8 +53,8 @@ pub(super) fn llm_c_layout(start: &[u8]) -> Result<Option<Layout>, String> {
     Ok(Some(Layout { header_bytes: LLM_C_HEADER_BYTES, stated_count: Some(words[2].into()), ..ids }))
 }
 
-/// Ids of `token_bits`, or else of 16 bits.
-pub(super) fn bare_layout(start: &[u8], token_bits: Option<u32>) -> Result<Layout, String> {
+/// Ids of `token_bits`, or else of 16 bits. `option` is what the user sets that with.
+pub(super) fn bare_layout(start: &[u8], token_bits: Option<u32>, option: &str) -> Result<Layout, String> {
     if let Some((_, kind)) = COMPRESSED_FILES.iter().chain(OTHER_FILES).find(|(magic, _)| start.starts_with(magic)) {
         return Err(format!("it holds no bare token ids: it is {kind}"));
     }
@@ -70,14 +70,13 @@ pub(super) fn bare_layout(start: &[u8], token_bits: Option<u32>) -> Result<Layou
         }
         Some(_) => "`token_bits` is 32, but read so it holds ids past any vocabulary",
         None if (start.len().is_multiple_of(4) || words.len() >= ENOUGH_WORDS) && are_32_bits(&words) => {
-            "it seems to hold 32-bit ids; set `data.token_bits` (or --token-bits) to 32, or to 16"
+            &format!("it seems to hold 32-bit ids; set {option} to 32, or to 16")
         }
         None if words.len() >= ENOUGH_WORDS && are_32_bits(&numbers(start, i32::from_be_bytes)) => {
-            "it seems to hold big-endian 32-bit ids; save them with `numpy.save`, or set `data.token_bits` (or \
-             --token-bits) to 16"
+            &format!("it seems to hold big-endian 32-bit ids; save them with `numpy.save`, or set {option} to 16")
         }
         None if start.len() >= 64 && start.iter().all(is_letter) => {
-            "it seems to hold text; end its name with `.txt`, or set `data.token_bits` (or --token-bits) to 16"
+            &format!("it seems to hold text; end its name with `.txt`, or set {option} to 16")
         }
         None => return Ok(Layout::bare(IdType::unsigned(2))),
     };
