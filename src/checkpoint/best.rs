@@ -54,13 +54,20 @@ pub(super) struct KeptBest {
 
 /// Oldest first, so the last is the best.
 pub(super) fn kept_bests(run: &Path) -> Result<Vec<KeptBest>> {
-    let read = |folder: PathBuf| {
+    let read = |folder: &PathBuf| {
         let record = serde_json::from_slice(&fs::read(folder.join(EVALUATION_FILE)).ok()?).ok()?;
-        Some(KeptBest { folder, record })
+        Some(KeptBest { folder: folder.clone(), record })
     };
-    let mut all = Vec::from_iter(entries(&run.join(KEPT_FOLDER), BEST_PREFIX)?.into_iter().filter_map(read));
-    all.sort_by_key(|best| best.record.evaluation.step);
-    Ok(all)
+    let list = || entries(&run.join(KEPT_FOLDER), BEST_PREFIX);
+    loop {
+        let folders = list()?;
+        let mut all = Vec::from_iter(folders.iter().filter_map(read));
+        // A live run may have pruned one since the listing, for a better one that is not in it.
+        if all.len() == folders.len() || list()? == folders {
+            all.sort_by_key(|best| best.record.evaluation.step);
+            return Ok(all);
+        }
+    }
 }
 
 /// The steps whose best weights are being written, or removed.
