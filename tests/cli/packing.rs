@@ -102,6 +102,18 @@ fn a_stored_sweep_trains_all_its_runs_in_order_and_a_new_one_by_best_fit() {
 }
 
 #[test]
+fn a_sweep_whose_index_was_written_again_by_hand_keeps_its_packing() {
+    let sandbox = stored_sweep();
+    let sweep = |out: &str, seeds: &str| format!("sweep --config chats.toml --out {out} --set sweep.seeds={seeds}");
+    sandbox.run(&sweep("new", "[1]"));
+    for (out, steps) in [("stopped", 6), ("new", 4)] {
+        sandbox.write(&format!("{out}/sweep.json"), r#"{"runs": []}"#);
+        sandbox.run(&sweep(out, "[1,2]"));
+        assert_eq!(sandbox.column(&format!("{out}/seed=2"), "step").len(), steps);
+    }
+}
+
+#[test]
 fn a_new_sweep_that_branches_from_a_stored_run_goes_on_in_order() {
     let sandbox = stored_sweep();
     sandbox.run("sweep --config chats.toml --out out --set sweep.seeds=[1] --set train.branch_from=stopped/seed=1");

@@ -14,6 +14,7 @@ use super::takeover::{lock_sweep, wait_for_run};
 use crate::checkpoint::CHECKPOINTS_FOLDER;
 use crate::durable::{Unusable, replace_file};
 use crate::error::{FileContext, Result, bad_input};
+use crate::report::CONFIG_FILE;
 use crate::train::folder::RunFolder;
 
 const INDEX_FILE: &str = "sweep.json";
@@ -114,10 +115,21 @@ impl Index {
 }
 
 /// Whether the sweep in `folder` began when chats were packed in order. Such an index has a version, and no word of it.
-/// What is wrong with an index is said when its runs are read.
+/// One that was written by hand has neither, and then the runs' configs tell. What is wrong with an index is said when its
+/// runs are read.
 pub(super) fn packs_in_order(folder: &Path) -> bool {
     let read = || serde_json::from_slice::<Value>(&fs::read(folder.join(INDEX_FILE)).ok()?).ok();
-    read().is_some_and(|index| index["format_version"].is_u64() && index["packs_in_order"] != false)
+    let Some(index) = read() else { return false };
+    if index["format_version"].is_u64() {
+        return index["packs_in_order"] != false;
+    }
+    let data_of = |run: fs::DirEntry| {
+        fs::read_to_string(run.path().join(CONFIG_FILE)).ok()?.parse::<toml::Table>().ok()?.remove("data")
+    };
+    let started = Vec::from_iter(fs::read_dir(folder).into_iter().flatten().flatten().filter_map(data_of));
+    // A run that packs chats now says how.
+    !started.is_empty()
+        && started.iter().all(|data| data.get("packing").is_none_or(|own| own.as_str() == Some("in_order")))
 }
 
 /// Where each run stands, with nothing written.
