@@ -176,7 +176,7 @@ fn sharded_ranks_answer_as_one_process_does(engine: Engine) {
     let row =
         |n: usize| format!("{{\"prompt\": \"{}\", \"completion\": \"{}\"}}\n", "a".repeat(n), "b".repeat(n % 3 + 1));
     sandbox.write("valid.jsonl", (1..8).map(row).collect::<String>());
-    let flags = "--set data={seq_len=48,train='valid.jsonl'} --set train={steps=24,eval_every=12} \
+    let flags = "--set data={seq_len=48,train='valid.jsonl',packing='in_order'} --set train={steps=24,eval_every=12} \
                  --set optimizer.lr=0.03 --set answers={batch=2,max_tokens=4}";
     engine.run(&sandbox, 1, &format!("--out one {flags}"));
     engine.run(&sandbox, 3, &format!("--out run {flags}"));
