@@ -6,7 +6,8 @@
 #pragma once
 
 #if __CUDA_ARCH__ >= 900
-#define STARTS_EARLY(kernel) extern "C" { __device__ char kernel##_starts_early; }
+// The mark is an empty kernel, since the driver can list those of a module.
+#define STARTS_EARLY(kernel) extern "C" __global__ void kernel##_starts_early() {}
 #define ON_HOPPER(instruction) asm volatile(instruction ::: "memory")
 #else
 #define STARTS_EARLY(kernel)

@@ -1,7 +1,7 @@
 //! One card: its embedded kernel modules, and launching from them.
 
-use std::collections::HashMap;
-use std::ffi::{CString, c_void};
+use std::collections::{HashMap, HashSet};
+use std::ffi::{CStr, CString, c_void};
 use std::sync::{Arc, Mutex};
 
 use candle_core::cuda_backend::WrapErr;
@@ -35,6 +35,8 @@ pub(crate) struct Launch<'a> {
 struct Loaded {
     modules: HashMap<&'static str, sys::CUmodule>,
     functions: HashMap<String, Function>,
+    /// The kernels that those modules mark with `STARTS_EARLY` of `early.cuh`.
+    early: HashSet<String>,
     /// On one multiprocessor, by (function, threads, dynamic shared memory).
     resident_blocks: HashMap<(sys::CUfunction, usize, usize), usize>,
 }
@@ -46,7 +48,6 @@ unsafe impl Send for Loaded {}
 struct Function {
     handle: sys::CUfunction,
     parameter_bytes: usize,
-    /// Whether its module marks it with `STARTS_EARLY` of `early.cuh`.
     starts_early: bool,
 }
 
@@ -85,6 +86,23 @@ pub(crate) fn open(ordinal: usize) -> Result<Device> {
     // SAFETY: all work on this device goes through its one stream, which orders it.
     unsafe { device.as_cuda_device()?.disable_event_tracking() };
     Ok(device)
+}
+
+fn early_kernels(module: sys::CUmodule) -> Result<Vec<String>> {
+    let mut early = Vec::new();
+    // SAFETY: the module is loaded, the list has room for `count` handles, and a name lives as long as its module.
+    unsafe {
+        let mut count = 0;
+        sys::cuModuleGetFunctionCount(&mut count, module).result().w()?;
+        let mut functions = vec![std::ptr::null_mut(); count as usize];
+        sys::cuModuleEnumerateFunctions(functions.as_mut_ptr(), count, module).result().w()?;
+        for function in functions {
+            let mut name = std::ptr::null();
+            sys::cuFuncGetName(&mut name, function).result().w()?;
+            early.extend(CStr::from_ptr(name).to_string_lossy().strip_suffix("_starts_early").map(str::to_owned));
+        }
+    }
+    Ok(early)
 }
 
 impl Gpu {
@@ -199,10 +217,12 @@ impl Gpu {
                      CUDA toolkit that is no newer than the driver"
                 ))
             })?;
+            if self.hopper {
+                loaded.early.extend(early_kernels(handle)?);
+            }
             loaded.modules.insert(module, handle);
         }
         let name = CString::new(kernel).map_err(Error::wrap)?;
-        let mark = CString::new(format!("{kernel}_starts_early")).map_err(Error::wrap)?;
         // SAFETY: the module stays loaded, the handle comes from it, and the out-pointers are to locals.
         let function = unsafe {
             use sys::CUfunction_attribute::*;
@@ -214,8 +234,7 @@ impl Gpu {
                 .w()?;
             let (mut offset, mut parameter_bytes) = (0, 0);
             sys::cuFuncGetParamInfo(handle, 0, &mut offset, &mut parameter_bytes).result().w()?;
-            let found = sys::cuModuleGetGlobal_v2(&mut 0, &mut 0, loaded.modules[module], mark.as_ptr());
-            Function { handle, parameter_bytes, starts_early: self.hopper && found.result().is_ok() }
+            Function { handle, parameter_bytes, starts_early: loaded.early.contains(kernel) }
         };
         loaded.functions.insert(kernel.to_owned(), function);
         Ok(function)
