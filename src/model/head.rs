@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 use hybrid_ops::backend;
+use hybrid_ops::kernels::cross_entropy::{HeadLoss, LossGradient, RowFactors};
 use hybrid_ops::kernels::{TokenIds, embedding};
 
 use super::compute::Compute;
@@ -98,14 +99,44 @@ impl<'a> ChunkedHead<'a> {
     /// Has `to_gradient` overwrite each chunk's logits with their gradient. Adds to the head's own gradient, and returns
     /// that of the whole batch's hidden states.
     pub(crate) fn backpropagate(self, to_gradient: impl Fn(&Range<usize>, &Tensor) -> Result<()>) -> Result<Tensor> {
+        self.go_back(|tokens, _, _| to_gradient(tokens, &self.logits(tokens)?).map(|()| RowFactors::default()))
+    }
+
+    /// The same for the cross-entropy of `targets`, which can then run inside the product. It fills `losses`.
+    pub(crate) fn backpropagate_cross_entropy(
+        self,
+        targets: &TokenIds,
+        gradient: LossGradient,
+        losses: &Tensor,
+    ) -> Result<Tensor> {
+        self.go_back(|tokens, hidden, d_logits| {
+            let op = HeadLoss {
+                hidden,
+                table: self.matrix,
+                vocabulary: self.table.vocab_size(),
+                round_operands: self.pass.compute.round_products,
+                targets,
+                first: tokens.start,
+                gradient,
+            };
+            op.run(self.pass.kernels(), d_logits, &losses.narrow(0, tokens.start, tokens.len())?)
+        })
+    }
+
+    /// `differentiate` gets a chunk's tokens, their hidden states, and the buffer for their logits' gradient.
+    fn go_back(&self, differentiate: impl Fn(&Range<usize>, &Tensor, &Tensor) -> Result<RowFactors>) -> Result<Tensor> {
         let (tokens, width) = self.hidden.dims2()?;
         let d_hidden = backend::empty_rows(tokens, width, self.hidden.dtype(), self.hidden.device())?;
         for tokens in self.chunks() {
-            to_gradient(&tokens, &self.logits(&tokens)?)?;
+            let hidden = self.hidden.narrow(0, tokens.start, tokens.len())?;
             let d_logits = self.buffer.narrow(0, 0, tokens.len())?;
-            let rows = |matrix: &Tensor| matrix.narrow(0, tokens.start, tokens.len());
-            self.pass.product(1.0, &d_logits, self.matrix, None, &rows(&d_hidden)?)?;
-            self.table.add_head_gradient(self.pass, &rows(&self.hidden)?, &d_logits)?;
+            let factors = differentiate(&tokens, &hidden, &d_logits)?;
+            let d_own = d_hidden.narrow(0, tokens.start, tokens.len())?;
+            self.pass.product(1.0, &d_logits, self.matrix, None, &d_own)?;
+            factors.apply(&d_own)?;
+            if self.is_trained() {
+                self.table.add_head_gradient(self.pass, &factors.times(&hidden)?, &d_logits)?;
+            }
         }
         match &self.places {
             Some(places) => self.gathered(&d_hidden, self.pass.documents.tokens(), places),

@@ -4,6 +4,7 @@ use super::case::Role::{Constant, Output};
 use super::case::{Case, Slot};
 use crate::backend::{assign, empty_rows};
 use crate::kernels::gemm::Gemm;
+use crate::kernels::norm::Norm;
 use crate::kernels::{Scaled, mlp};
 
 /// The first five are large enough for the one kernel on Hopper, as `tests/ops/product_cuda.rs` checks.
@@ -16,6 +17,8 @@ pub(super) fn cases() -> Vec<Case> {
         swiglu([520, 328, 24], Inputs::OddGradient),
         swiglu([75, 40, 64], Inputs::WithTerms),
         swiglu([9, 13, 21], Inputs::Plain).misaligned(),
+        normed_swiglu([4100, 328, 24]),
+        normed_swiglu([4030, 504, 264]),
     ]
 }
 
@@ -69,5 +72,35 @@ fn swiglu([tokens, hidden, width]: [usize; 3], inputs: Inputs) -> Case {
         assign(&x["activated_again"], &again)?;
         assign(&x["d_gate"], &d_projected.narrow(1, 0, hidden)?)?;
         assign(&x["d_up"], &d_projected.narrow(1, hidden, hidden)?)
+    })
+}
+
+/// Where the op declines, its caller runs the norm and then the product.
+fn normed_swiglu([tokens, hidden, width]: [usize; 3]) -> Case {
+    let sizes = move |values: &mut [f64]| {
+        let rows = values.chunks_mut(width).zip([1.0, 300.0, 0.0, 1e-3].into_iter().cycle());
+        rows.for_each(|(row, size)| row.iter_mut().for_each(|value| *value *= size));
+    };
+    let slots = [
+        Slot::activation("x", Constant, tokens, width).shaped(sizes),
+        Slot::wide("weight", Constant, &[width]).map(|x| 1.0 + 0.5 * x),
+        Slot::activation("gate_up", Constant, 2 * hidden, width).map(move |x| x / (width as f64).sqrt()),
+        Slot::activation("gate", Output, tokens, hidden),
+        Slot::activation("activated", Output, tokens, hidden),
+    ];
+    Case::new(format!("mlp: {tokens} x {hidden} x {width}, normed"), slots, move |kernels, x| {
+        let norm = Norm { x: &x["x"], weight: &x["weight"], eps: 1e-6, scale: 0.7, gate: None };
+        let gate = match mlp::normed_swiglu(kernels, &norm, &x["gate_up"])? {
+            Some(mlp::Kept::Gate { gate, activated }) => assign(&x["activated"], &activated).map(|()| gate)?,
+            _ => {
+                let a = &empty_rows(tokens, width, norm.x.dtype(), norm.x.device())?;
+                norm.forward(kernels, None, a)?;
+                let product = Gemm { a, b: &x["gate_up"].t()?, alpha: 1.0, plus: None, round_operands: false };
+                let (mlp::Kept::Projection(kept) | mlp::Kept::Gate { gate: kept, .. }) =
+                    mlp::swiglu(kernels, &product, &x["activated"])?;
+                kept.narrow(1, 0, hidden)?
+            }
+        };
+        assign(&x["gate"], &gate)
     })
 }

@@ -13,6 +13,7 @@ mod fp8;
 mod gdn;
 mod glue;
 mod harness;
+mod head;
 mod mlp;
 mod muon;
 mod optimizer;
@@ -36,6 +37,7 @@ pub fn cases() -> Vec<Case> {
         divergence::cases(),
         experts::cases(),
         fp8::cases(),
+        head::cases(),
         mlp::cases(),
         muon::cases(),
         optimizer::cases(),

@@ -174,3 +174,21 @@ fn an_expert_reads_no_row_of_its_neighbours() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+#[ignore = "needs a Hopper card and --features cuda"]
+fn the_checks_of_the_head_and_of_the_absorbed_norm_reach_their_kernels() -> Result<()> {
+    let card = backend::open_cuda(0)?;
+    for (op, part, kernel) in [("head", "0 x ", "product_exponential"), ("mlp", "normed", "norm_fold")] {
+        let is_wanted = |case: &selftest::Case| case.name.starts_with(op) && case.name.contains(part);
+        let cases = Vec::from_iter(selftest::cases().into_iter().filter(is_wanted));
+        assert!(cases.len() >= 2, "{op}");
+        for case in cases {
+            let name = case.name.clone();
+            let (counts, kernels) = profile::record(|| selftest::run_cases(&card, &[DType::BF16], vec![case], |_| {}))?;
+            assert_eq!(counts?, (1, 0), "{name}");
+            assert!(kernels.iter().any(|own| own.name == kernel), "{name}");
+        }
+    }
+    Ok(())
+}

@@ -4,8 +4,6 @@
 //! loss = logsumexp(z) - z[y]        minimised: scale * (loss + z_loss * logsumexp(z)^2)
 //! ```
 
-use std::ops::Range;
-
 use candle_core::Tensor;
 use hybrid_ops::backend;
 use hybrid_ops::kernels::TokenIds;
@@ -27,8 +25,8 @@ pub(crate) struct CrossEntropy {
 
 impl Objective for CrossEntropy {
     fn backpropagate(&self, head: ChunkedHead, batch: &Batch, losses: &Tensor) -> Result<Tensor> {
-        let score = scorer(&head, batch, Some(LossGradient { scale: self.scale, z_loss: self.z_loss }), losses);
-        Ok(head.backpropagate(score)?)
+        let gradient = LossGradient { scale: self.scale, z_loss: self.z_loss };
+        Ok(head.backpropagate_cross_entropy(&TokenIds::new(batch.targets.clone()), gradient, losses)?)
     }
 
     fn weight_of(&self, batch: &Batch) -> f64 {
@@ -39,23 +37,11 @@ impl Objective for CrossEntropy {
 /// Each input's cross-entropy, as a wide vector.
 pub(crate) fn token_losses(head: &ChunkedHead, batch: &Batch) -> Result<Tensor> {
     let losses = backend::empty(&[batch.inputs.len()], head.compute().wide(), &head.compute().device)?;
-    let score = scorer(head, batch, None, &losses);
-    head.chunks().try_for_each(|tokens| score(&tokens, &head.logits(&tokens)?))?;
-    Ok(losses)
-}
-
-/// Writes a chunk's part of `losses`. With `gradient`, it also overwrites the logits with theirs.
-fn scorer(
-    head: &ChunkedHead,
-    batch: &Batch,
-    gradient: Option<LossGradient>,
-    losses: &Tensor,
-) -> impl Fn(&Range<usize>, &Tensor) -> candle_core::Result<()> + use<> {
-    let kernels = head.compute().kernels;
-    let targets = TokenIds::new(batch.targets.clone());
-    let losses = losses.clone();
-    move |tokens, logits| {
-        let op = cross_entropy::CrossEntropy { logits, targets: &targets, first: tokens.start, gradient };
-        op.run(kernels, &losses.narrow(0, tokens.start, tokens.len())?)
+    let targets = &TokenIds::new(batch.targets.clone());
+    for tokens in head.chunks() {
+        let logits = &head.logits(&tokens)?;
+        let op = cross_entropy::CrossEntropy { logits, targets, first: tokens.start, gradient: None };
+        op.run(head.compute().kernels, &losses.narrow(0, tokens.start, tokens.len())?)?;
     }
+    Ok(losses)
 }

@@ -5,7 +5,7 @@ use crate::backend::cuda::packs::{PACK, PackedKernel};
 use crate::backend::cuda::{Pointer, Rows};
 
 #[repr(C)]
-struct Arguments {
+pub(super) struct Arguments {
     logits: Rows,
     targets: Pointer,
     losses: Pointer,
@@ -15,18 +15,25 @@ struct Arguments {
     z_loss: f32,
 }
 
+impl Arguments {
+    pub fn new(op: &CrossEntropy, losses: &Tensor) -> Result<Self> {
+        let (rows, vocabulary) = op.logits.dims2()?;
+        Ok(Self {
+            logits: Rows::of(op.logits)?,
+            // `op.targets` keeps this table alive.
+            targets: Pointer::to(&op.targets.on_device(losses.device())?.narrow(0, op.first, rows)?)?,
+            losses: Pointer::to(losses)?,
+            vocabulary: vocabulary as i32,
+            with_gradient: op.gradient.is_some().into(),
+            scale: op.gradient.map_or(0.0, |gradient| gradient.scale as f32),
+            z_loss: op.gradient.map_or(0.0, |gradient| gradient.z_loss as f32),
+        })
+    }
+}
+
 pub(super) fn run(op: &CrossEntropy, losses: &Tensor) -> Result<()> {
     let (rows, vocabulary) = op.logits.dims2()?;
-    let targets = op.targets.on_device(losses.device())?.narrow(0, op.first, rows)?;
-    let arguments = Arguments {
-        logits: Rows::of(op.logits)?,
-        targets: Pointer::to(&targets)?,
-        losses: Pointer::to(losses)?,
-        vocabulary: vocabulary as i32,
-        with_gradient: op.gradient.is_some().into(),
-        scale: op.gradient.map_or(0.0, |gradient| gradient.scale as f32),
-        z_loss: op.gradient.map_or(0.0, |gradient| gradient.z_loss as f32),
-    };
+    let arguments = Arguments::new(op, losses)?;
     let kernel = PackedKernel::new("cross_entropy", "cross_entropy", op.logits, &[arguments.logits], &[])?;
     let threads = vocabulary.div_ceil(2 * PACK).next_multiple_of(32).min(1024);
     // SAFETY: `CrossEntropy::run` checked the shapes, and every target.

@@ -11,11 +11,13 @@
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod head;
 mod metal;
 mod reference;
 
 use candle_core::{Result, Tensor};
 
+pub use self::head::{HeadLoss, RowFactors};
 use super::check::Check;
 use super::{Kernels, TokenIds};
 
@@ -38,10 +40,14 @@ pub struct LossGradient {
 impl CrossEntropy<'_> {
     /// Writes each row's loss in nats, without the z-loss, to the wide `[n]` `losses`.
     pub fn run(&self, kernels: Kernels, losses: &Tensor) -> Result<()> {
+        self.check(losses)?;
+        dispatch!("cross_entropy", kernels, self.logits, run(self, losses))
+    }
+
+    fn check(&self, losses: &Tensor) -> Result<()> {
         let check = Check::new("cross_entropy", "logits", self.logits)?;
         check.that(self.first.saturating_add(check.tokens) <= self.targets.ids.len(), "every row needs a target")?;
         self.targets.check_below(check.columns)?;
-        check.wide("losses", losses, &[check.tokens])?;
-        dispatch!("cross_entropy", kernels, self.logits, run(self, losses))
+        check.wide("losses", losses, &[check.tokens])
     }
 }

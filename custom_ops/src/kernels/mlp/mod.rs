@@ -19,6 +19,7 @@ use super::Kernels;
 use super::activation::{Activation, ActivationGradients, Function};
 use super::check::Check;
 use super::gemm::Gemm;
+use super::norm::Norm;
 #[cfg(feature = "cuda")]
 use super::{Route, route};
 use crate::backend::empty_rows;
@@ -51,6 +52,20 @@ pub fn swiglu(kernels: Kernels, product: &Gemm, activated: &Tensor) -> Result<Ke
     let [gate, up] = &halves(&projected)?;
     Activation { function: Function::Silu, x: gate, value: Some(up) }.forward(kernels, activated)?;
     Ok(Kept::Projection(projected))
+}
+
+/// The same for the product of `norm`'s output and the transpose of the `[2 H, width]` `matrix`, without that output ever
+/// being written. It gives [`Kept::Gate`], or `None` where it would gain nothing.
+pub fn normed_swiglu(_kernels: Kernels, norm: &Norm, matrix: &Tensor) -> Result<Option<Kept>> {
+    let check = Check::new("swiglu", "x", norm.x)?;
+    check.wide("the norm's weight", norm.weight, &[check.columns])?;
+    check.that(norm.gate.is_none(), "the norm must have no gate")?;
+    check.matches("matrix", matrix, &[matrix.dim(0)? / 2 * 2, check.columns], norm.x.dtype())?;
+    #[cfg(feature = "cuda")]
+    if matches!(route(_kernels, matrix), Route::Cuda) && super::check::has_contiguous_rows(matrix) {
+        return cuda::normed::forward(norm, matrix);
+    }
+    Ok(None)
 }
 
 /// The `[N, H]` product is the gradient of `activated`. Writes the `[N, 2 H]` `d_projected`, and gives `activated` again.

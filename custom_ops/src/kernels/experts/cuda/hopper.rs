@@ -5,7 +5,7 @@ use candle_core::{DType, Result, Tensor};
 use crate::backend::empty;
 use crate::kernels::Scaled;
 use crate::kernels::experts::{ExpertRows, GroupedGradient, GroupedProduct};
-use crate::kernels::gemm::cuda::hopper::{Epilogue, Factor, GradientProduct, RowsProduct, weight_gradient_parts};
+use crate::kernels::gemm::cuda::hopper::{Epilogue, Factor, GradientProduct, RowsProduct, row_sum_parts};
 use crate::kernels::router::Routing;
 
 fn factor<'a>(rows: ExpertRows<'a>, routing: &'a Routing) -> Factor<'a> {
@@ -40,7 +40,7 @@ pub(super) fn product_swiglu_backward(
     activated: &Tensor,
 ) -> Result<Option<Tensor>> {
     let (rows, hidden) = activated.dims2()?;
-    let d_weights = empty(&[rows, weight_gradient_parts(hidden)], DType::F32, activated.device())?;
+    let d_weights = empty(&[rows, row_sum_parts(hidden)], DType::F32, activated.device())?;
     let weights = &op.routing.row_weights;
     let epilogue =
         Epilogue::WeightedSwigluGradient { weights, d_weights: &d_weights, projected, d_projected, activated };

@@ -1,6 +1,7 @@
 //! Where SwiGLU goes into the epilogue of our own kernel. The shape and the layout alone decide, so runs repeat.
 
 pub(super) mod fp8;
+pub(super) mod normed;
 
 use candle_core::{Result, Tensor, bail};
 
@@ -10,17 +11,12 @@ use crate::backend::{assign, empty, empty_rows};
 use crate::kernels::Scaled;
 use crate::kernels::check::has_contiguous_rows;
 use crate::kernels::gemm::Gemm;
-use crate::kernels::gemm::cuda::hopper::{Epilogue, Factor, RowsProduct, busy_share};
+use crate::kernels::gemm::cuda::hopper::{Epilogue, Factor, RowsProduct, gain};
 use crate::slow_path::announce_slow_path;
 
 /// The activation's own kernel takes as long as this much more of the product's summed axis, forward and backward.
 const FORWARD_WORTH: f64 = 300.0;
 const BACKWARD_WORTH: f64 = 900.0;
-
-/// What our kernel saves on each element of a result: the activation's kernel, less the idle part of our tiles.
-fn gain(gpu: &Gpu, [rows, columns, inners]: [usize; 3], worth: f64) -> f64 {
-    inners as f64 + worth - inners as f64 / busy_share(gpu, rows, columns)
-}
 
 fn run(op: &Gemm, epilogue: Epilogue) -> Result<bool> {
     if !has_contiguous_rows(op.a) {

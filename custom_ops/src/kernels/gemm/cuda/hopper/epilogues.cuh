@@ -1,7 +1,9 @@
 // The epilogues that write bf16. With P the result, rounded to bf16, and w a row's weight (1 without `row_weights`):
 //
 //   Store                    out = P
+//   Exponential              out = 2^(P log2(e) - w), and the row's sum of that
 //   Swiglu                   [gate, up] = P;  activated = w SiLU(gate) up
+//   NormedSwiglu             [gate, up] = w P;  activated = SiLU(gate) up
 //   WeightedSwigluGradient   d_gate = w P up SiLU'(gate);  d_up = w P SiLU(gate);  activated as above;
 //                            d_weight = the row's sum of P SiLU(gate) up
 //   SwigluGradient           d_gate = P activated (1 / gate + 1 - sigmoid(gate));  d_up = P SiLU(gate)
@@ -22,8 +24,8 @@ struct Outputs {
     // What a gradient reads: the gate, and `up` or `activated`.
     Rows<const bf16> gate, partner;
     const float* row_weights;
-    // [rows, tiles across]: each tile's part of the sum. Present with `row_weights`.
-    Rows<float> d_weights;
+    // [rows, tiles across]: each tile's part of a row's sum, where there is one.
+    Rows<float> row_sums;
     // Whether `Swiglu` writes `up` beside the gate.
     int keeps_up;
 };
@@ -73,8 +75,45 @@ struct RowWeights {
     }
 };
 
+struct Exponential : Slabs<4> {
+    static constexpr int PIECES = UNITS;
+
+    RowWeights shifts;
+    // For the lane's rows of the two passes.
+    float sums[2] = {};
+
+    using Slabs::Slabs;
+
+    template <typename Arguments> __device__ __forceinline__ void approach(const Arguments& arguments, const Tile& tile) {
+        Slabs::approach(arguments, tile);
+        shifts.load(arguments.outputs.row_weights, first);
+    }
+
+    template <typename Arguments> __device__ __forceinline__ void piece(const Arguments& arguments, const Tile&, uint32_t slab) {
+        const Pack packs[2] = {read(slab, 0), read(slab, 1)};
+        const float shift[2] = {shifts.of(slab, 0), shifts.of(slab, 1)};
+        refill(slab);
+#pragma unroll
+        for (int pass = 0; pass < 2; pass++) {
+            const Spot spot = first.of(slab, pass);
+            float powers[8];
+            FOR_PACK(i) powers[i] = fast_exp2(fmaf(packs[pass][i], 1.4426950409f, -shift[pass]));
+            // The sum is of what is stored, so that a row's shares add up to one.
+            const Pack out(powers);
+            out.store(spot.in(arguments.outputs.out), spot.inside());
+            const float own = ((out[0] + out[1]) + (out[2] + out[3])) + ((out[4] + out[5]) + (out[6] + out[7]));
+            if (spot.inside()) sums[pass] += own;
+            if (slab % 4 == 3) {
+                const float sum = lane_sum(sums[pass], 8);
+                if (spot.rows_left > 0 && threadIdx.x % 8 == 0) arguments.outputs.row_sums[spot.row][first.column / TILE_COLUMNS] = sum;
+                sums[pass] = 0.0f;
+            }
+        }
+    }
+};
+
 // A piece is a slab of the gate and its partner.
-struct Swiglu : Slabs<2, 2> {
+template <bool NORMED> struct SwigluOf : Slabs<2, 2> {
     static constexpr int PIECES = UNITS;
 
     RowWeights weights;
@@ -88,15 +127,20 @@ struct Swiglu : Slabs<2, 2> {
 
     template <typename Arguments> __device__ __forceinline__ void piece(const Arguments& arguments, const Tile&, uint32_t unit) {
         const Outputs& outputs = arguments.outputs;
-        const Pack gates[2] = {read(unit, 0), read(unit, 1)}, ups[2] = {read(unit, 0, 1), read(unit, 1, 1)};
+        Pack gates[2] = {read(unit, 0), read(unit, 1)};
+        const Pack ups[2] = {read(unit, 0, 1), read(unit, 1, 1)};
         const float weight[2] = {weights.of(slab_of(unit), 0), weights.of(slab_of(unit), 1)};
         refill(unit);
 #pragma unroll
         for (int pass = 0; pass < 2; pass++) {
             const Spot spot = first.of(slab_of(unit), pass);
-            gates[pass].store(spot.in(outputs.out), spot.inside() && outputs.out);
-            ups[pass].store(spot.in(outputs.out, arguments.shape.columns), spot.inside() && outputs.keeps_up);
             float gate[8], out[8];
+            if (NORMED) {
+                FOR_PACK(i) gate[i] = gates[pass][i] * weight[pass];
+                gates[pass] = Pack(gate);
+            }
+            gates[pass].store(spot.in(outputs.out), spot.inside() && outputs.out);
+            if (!NORMED) ups[pass].store(spot.in(outputs.out, arguments.shape.columns), spot.inside() && outputs.keeps_up);
             FOR_PACK(i) gate[i] = gates[pass][i] + (outputs.keeps_up ? 0.0f : GATE_NUDGE);
             sigmoids(out, gate);
             FOR_PACK(i) out[i] = gate[i] * out[i] * ups[pass][i] * weight[pass];
@@ -104,6 +148,10 @@ struct Swiglu : Slabs<2, 2> {
         }
     }
 };
+
+using Swiglu = SwigluOf<false>;
+// It never keeps `up`.
+using NormedSwiglu = SwigluOf<true>;
 
 // What the two gradients share. A piece is one pass over a slab. Its gate and their partner are copied to the rest of the
 // scratch memory three pieces ahead.
@@ -194,7 +242,7 @@ struct WeightedSwigluGradient : KeptValues {
         Pack(out).store(spot.in(outputs.activated), spot.inside());
         if (slab % 4 == 3) {
             const float sum = lane_sum(dot, 8);
-            if (spot.rows_left > 0 && threadIdx.x % 8 == 0) outputs.d_weights[spot.row][first.column / TILE_COLUMNS] = sum;
+            if (spot.rows_left > 0 && threadIdx.x % 8 == 0) outputs.row_sums[spot.row][first.column / TILE_COLUMNS] = sum;
             dot = 0.0f;
         }
         const float other = next_dot;

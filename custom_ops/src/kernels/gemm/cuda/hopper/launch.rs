@@ -78,7 +78,7 @@ impl Operands {
 }
 
 /// Whether the card and all of `matrices` suit the kernel.
-pub(super) fn takes<'t>(first: &'t Tensor, others: impl IntoIterator<Item = Option<&'t Tensor>>) -> Result<bool> {
+pub(crate) fn takes<'t>(first: &'t Tensor, others: impl IntoIterator<Item = Option<&'t Tensor>>) -> Result<bool> {
     // A tensor map's coordinates, and the kernel's strides in bytes, have 32 bits.
     const LIMIT: usize = 1 << 30;
     for matrix in others.into_iter().flatten().chain([first]) {
@@ -94,10 +94,16 @@ pub(super) fn takes<'t>(first: &'t Tensor, others: impl IntoIterator<Item = Opti
 
 /// The share of the card's time that goes to a dense result of `rows` x `columns`, and not to the padding of its tiles
 /// or to blocks that idle in the last round.
-pub(crate) fn busy_share(gpu: &Gpu, rows: usize, columns: usize) -> f64 {
+fn busy_share(gpu: &Gpu, rows: usize, columns: usize) -> f64 {
     let tiles = rows.div_ceil(CLUSTER * TILE_ROWS) * columns.div_ceil(TILE_COLUMNS);
     let rounded_up = tiles.next_multiple_of(gpu.multiprocessors / CLUSTER);
     (rows * columns) as f64 / (rounded_up * CLUSTER * TILE_ROWS * TILE_COLUMNS) as f64
+}
+
+/// What the kernel saves on each element of a result, in steps of the summed axis: the `worth` of what its epilogue
+/// absorbs, less the idle part of its tiles.
+pub(crate) fn gain(gpu: &Gpu, [rows, columns, inners]: [usize; 3], worth: f64) -> f64 {
+    inners as f64 + worth - inners as f64 / busy_share(gpu, rows, columns)
 }
 
 /// One for each multiprocessor.

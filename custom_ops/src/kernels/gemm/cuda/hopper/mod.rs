@@ -8,5 +8,5 @@ mod launch;
 mod rows;
 
 pub(crate) use self::gradient::GradientProduct;
-pub(crate) use self::launch::{Factor, Operands, Shape, busy_share, launch};
-pub(crate) use self::rows::{Epilogue, RowsProduct, Scaling, weight_gradient_parts};
+pub(crate) use self::launch::{Factor, Operands, Shape, gain, launch, takes};
+pub(crate) use self::rows::{Epilogue, RowsProduct, Scaling, row_sum_parts};

@@ -35,7 +35,9 @@ using GradientForm = Form<bf16, true, true, true, 2>;
 
 ROWS_KERNEL(product_store, false, false, Store)
 ROWS_KERNEL(product_t_store, true, false, Store)
+ROWS_KERNEL(product_exponential, false, false, Exponential)
 ROWS_KERNEL(product_swiglu, false, false, Swiglu)
+ROWS_KERNEL(product_normed_swiglu, false, false, NormedSwiglu)
 ROWS_KERNEL(product_gather_swiglu, false, true, Swiglu)
 ROWS_KERNEL(product_t_swiglu_gradient, true, false, SwigluGradient)
 ROWS_KERNEL(product_t_gather_swiglu_gradient, true, true, WeightedSwigluGradient)

@@ -18,16 +18,27 @@ pub(crate) struct RowsProduct<'a> {
     pub plus: Option<Scaled<'a>>,
 }
 
-/// As `epilogues.cuh` defines them. `weights` are f32, one for each row.
+/// As `epilogues.cuh` defines them. `weights` and `shifts` are f32, one for each row.
 #[derive(Clone, Copy)]
 pub(crate) enum Epilogue<'a> {
     Store {
+        out: &'a Tensor,
+    },
+    Exponential {
+        shifts: &'a Tensor,
+        /// f32 `[rows, row_sum_parts]`.
+        sums: &'a Tensor,
         out: &'a Tensor,
     },
     Swiglu {
         weights: Option<&'a Tensor>,
         /// `[gate | up]`, or if it is only as wide as `activated`, the gate.
         projected: Option<&'a Tensor>,
+        activated: &'a Tensor,
+    },
+    NormedSwiglu {
+        weights: &'a Tensor,
+        gate: &'a Tensor,
         activated: &'a Tensor,
     },
     /// After a forward pass that kept only the gate.
@@ -38,7 +49,7 @@ pub(crate) enum Epilogue<'a> {
     },
     WeightedSwigluGradient {
         weights: &'a Tensor,
-        /// f32 `[rows, weight_gradient_parts]`.
+        /// f32 `[rows, row_sum_parts]`.
         d_weights: &'a Tensor,
         projected: &'a Tensor,
         d_projected: &'a Tensor,
@@ -58,7 +69,7 @@ struct Outputs {
     /// out, activated, gate, partner
     matrices: [Rows; 4],
     row_weights: Pointer,
-    d_weights: Rows,
+    row_sums: Rows,
     keeps_up: i32,
 }
 
@@ -70,9 +81,9 @@ struct Arguments {
     outputs: Outputs,
 }
 
-/// How many parts of a row's weight's gradient the kernel writes, for so many hidden columns.
-pub(crate) fn weight_gradient_parts(hidden: usize) -> usize {
-    hidden.div_ceil(TILE_COLUMNS)
+/// In how many parts the kernel writes a sum over a row of so many `columns`.
+pub(crate) fn row_sum_parts(columns: usize) -> usize {
+    columns.div_ceil(TILE_COLUMNS)
 }
 
 impl RowsProduct<'_> {
@@ -82,6 +93,8 @@ impl RowsProduct<'_> {
             (false, false, Epilogue::Store { .. }) => "product_store",
             (true, false, Epilogue::Store { .. }) => "product_t_store",
             (false, false, Epilogue::Swiglu { .. }) => "product_swiglu",
+            (false, false, Epilogue::NormedSwiglu { .. }) => "product_normed_swiglu",
+            (false, false, Epilogue::Exponential { .. }) => "product_exponential",
             (false, true, Epilogue::Swiglu { .. }) => "product_gather_swiglu",
             (true, false, Epilogue::SwigluGradient { .. }) => "product_t_swiglu_gradient",
             (true, true, Epilogue::WeightedSwigluGradient { .. }) => "product_t_gather_swiglu_gradient",
@@ -95,10 +108,16 @@ impl RowsProduct<'_> {
     /// The shapes must agree with each other, the offsets must rise to the count of rows, and the indices lie in A.
     pub unsafe fn run(&self, epilogue: Epilogue) -> Result<bool> {
         let up;
-        let (result, matrices, weights, d_weights) = match epilogue {
+        let (result, matrices, weights, row_sums) = match epilogue {
             Epilogue::Store { out } => (out, [Some(out), None, None, None], None, None),
             Epilogue::Swiglu { weights, projected, activated } => {
                 (activated, [projected, Some(activated), None, None], weights, None)
+            }
+            Epilogue::NormedSwiglu { weights, gate, activated } => {
+                (activated, [Some(gate), Some(activated), None, None], Some(weights), None)
+            }
+            Epilogue::Exponential { shifts, sums, out } => {
+                (out, [Some(out), None, None, None], Some(shifts), Some(sums))
             }
             Epilogue::SwigluGradient { gate, activated, d_projected } => {
                 (activated, [Some(d_projected), None, Some(gate), Some(activated)], None, None)
@@ -127,7 +146,7 @@ impl RowsProduct<'_> {
             outputs: Outputs {
                 matrices: Rows::of_each(matrices)?,
                 row_weights: Pointer::to(weights)?,
-                d_weights: Rows::of(d_weights)?,
+                row_sums: Rows::of(row_sums)?,
                 keeps_up: matrices[0].is_some_and(|out| out.dims()[1] == 2 * columns).into(),
             },
         };
