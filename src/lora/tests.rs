@@ -137,10 +137,52 @@ fn adapters_give_the_losses_gradients_and_logits_of_the_merged_model() {
 }
 
 #[test]
+fn adapters_that_lie_beside_their_base_act_as_merged() {
+    assert_adapters_act_as_merged(&Compute { joins_in_place: true, ..on_cpu(DType::F32, Kernels::Fused) }, 2e-4);
+}
+
+/// The copies beside the base must follow every change of the adapters. Gives the largest error against a model without.
+fn error_of_joining_in_place(compute: &Compute, rank: usize) -> f64 {
+    let spec = ModelSpec::from_toml(WHOLE_BLOCKS).unwrap();
+    let adapters = new_adapters(&spec, &Layout::new(&spec, None), None, rank, 5.0).unwrap();
+    let spec = with_adapters(&spec, adapters, 0.0, None);
+    let batch = batch("joined", &[3, 1, 20]);
+    let mut joined = adapted(&spec, &Compute { joins_in_place: true, ..compute.clone() });
+    let mut apart = adapted(&spec, &on_cpu(DType::F32, Kernels::Fused));
+    gradients(&joined, &batch, false);
+    for info in parameter_list(&spec) {
+        let value = (joined.weight(&info.name).unwrap() * if is_adapter(&info.name) { -0.5 } else { 1.0 }).unwrap();
+        joined.set_weight(&info.name, &value).unwrap();
+        apart.set_weight(&info.name, &value).unwrap();
+    }
+    let [own, expected] = [&joined, &apart].map(|model| gradients(model, &batch, false).1);
+    assert!(expected.len() > 20);
+    own.iter().zip(&expected).map(|((_, own), (_, expected))| relative_error(own, expected)).fold(0.0, f64::max)
+}
+
+#[test]
+fn the_copies_beside_the_base_follow_the_adapters() {
+    let error = error_of_joining_in_place(&on_cpu(DType::F32, Kernels::Fused), 3);
+    assert!(error < 2e-4, "{error}");
+}
+
+#[test]
+#[ignore = "needs a CUDA card and --features cuda"]
+fn on_cuda_the_copies_beside_the_base_follow_the_adapters() {
+    let device = backend::open_cuda(0).unwrap();
+    for (dtype, rank, limit) in [(DType::F32, 3, 2e-4), (DType::BF16, 4, 0.1), (DType::BF16, 16, 0.1)] {
+        let compute = Compute { device: device.clone(), ..on_cpu(dtype, Kernels::Fused) };
+        let error = error_of_joining_in_place(&compute, rank);
+        assert!(error < limit, "{dtype:?}, rank {rank}: {error}");
+    }
+}
+
+#[test]
 #[ignore = "needs a CUDA card and --features cuda"]
 fn on_cuda_adapters_act_as_merged() {
     let compute = Compute { device: backend::open_cuda(0).unwrap(), ..on_cpu(DType::F32, Kernels::Fused) };
     assert_adapters_act_as_merged(&compute, 2e-4);
+    assert_adapters_act_as_merged(&Compute { joins_in_place: true, ..compute }, 2e-4);
 }
 
 #[test]

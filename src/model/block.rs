@@ -145,7 +145,7 @@ impl Branch {
         cost
     }
 
-    /// What the sublayer reads. All work on the branch begins with this.
+    /// What the sublayer reads, unless it absorbs the norm. It enters the branch's unit.
     pub fn input(&self, pass: &Pass, x: Operand) -> Result<Operand> {
         pass.enter(self.unit, Direction::Forward)?;
         match self.placement {
@@ -160,7 +160,13 @@ impl Branch {
 
     fn forward_to_tape(&self, pass: &Pass, x: Operand) -> Result<BranchTape<'_>> {
         let stream = x.values.clone();
-        let mut sublayer = self.sublayer.forward_to_tape(pass, self.input(pass, x)?)?;
+        // An absorbed norm does without `input`, and a sharded model must still gather the weights.
+        pass.enter(self.unit, Direction::Forward)?;
+        let absorbed = match self.placement {
+            NormPlacement::Pre => self.sublayer.absorb_norm(pass, &self.norm.op(pass, &stream, None))?,
+            NormPlacement::Post => None,
+        };
+        let mut sublayer = absorbed.map_or_else(|| self.sublayer.forward_to_tape(pass, self.input(pass, x)?), Ok)?;
         let unnormed = (self.placement == NormPlacement::Post).then(|| sublayer.output(pass, Epilogue::NONE));
         Ok(BranchTape { branch: self, x: stream, sublayer, unnormed: unnormed.transpose()? })
     }
@@ -176,6 +182,7 @@ impl Branch {
         let mut tape = self.forward_to_tape(pass, x)?;
         let dy = gradient_of(&tape.output(pass)?.values)?;
         tape.backward(pass, dy)?;
+        pass.adapter_gradients.flush(pass.thin())?;
         self.norm.clear_gradient(pass)
     }
 
@@ -202,7 +209,8 @@ impl BlockTape<'_> {
 
     /// From the gradient of the block's output to that of its input.
     pub fn backward(self, pass: &Pass, dy: Operand) -> Result<Operand> {
-        self.0.into_iter().rev().try_fold(dy, |dy, tape| tape.backward(pass, dy))
+        let dx = self.0.into_iter().rev().try_fold(dy, |dy, tape| tape.backward(pass, dy))?;
+        pass.adapter_gradients.flush(pass.thin()).map(|()| dx)
     }
 }
 

@@ -22,6 +22,8 @@ pub(crate) struct Compute {
     pub round_products: bool,
     /// Training runs the blocks' wide products in FP8. All else is as in bf16.
     pub fp8: bool,
+    /// Frozen matrices are stored with room for their adapters. That saves launches, so it is for CUDA.
+    pub joins_in_place: bool,
     pub kernels: Kernels,
 }
 
@@ -66,6 +68,7 @@ impl Compute {
             dtype,
             round_products: bf16 && device.is_cpu() && backend::cpu::has_bf16_products(),
             fp8,
+            joins_in_place: device.is_cuda() && !fp8,
             kernels: if kernels == KernelChoice::Fused { Kernels::Fused } else { Kernels::Candle },
             device,
         })

@@ -110,6 +110,46 @@ impl ParameterInfo {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct WeightId(pub usize);
 
+/// The adapters of one projection.
+#[derive(Clone, Debug)]
+pub(super) struct Adapted {
+    pub base: WeightId,
+    /// `[ranks, inputs]`: every adapter's A.
+    pub a: WeightId,
+    pub ranks: usize,
+    /// In column order.
+    pub spans: Vec<AdaptedSpan>,
+}
+
+/// Neighbouring output columns that one adapter adds to.
+#[derive(Clone, Debug)]
+pub(super) struct AdaptedSpan {
+    pub columns: Range<usize>,
+    pub b: WeightId,
+    /// The row of `b` that belongs to the first column.
+    pub first_row: usize,
+    /// Its adapter's columns of `x A'`.
+    pub ranks: Range<usize>,
+    pub scale: f64,
+}
+
+impl Adapted {
+    /// The most ranks that can be joined to the base's product.
+    pub const MOST_JOINED: usize = 128;
+
+    /// The ranks and some zeros, since products are fast for an inner size that is a multiple of 8.
+    pub fn joined_ranks(&self) -> usize {
+        self.ranks.next_multiple_of(8)
+    }
+}
+
+impl AdaptedSpan {
+    /// Its part of B, or of B's gradient.
+    pub fn rows_of(&self, b: &Tensor) -> Result<Tensor> {
+        b.narrow(0, self.first_row, self.columns.len())
+    }
+}
+
 /// All that a model's layers have declared.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Declarations {
@@ -118,6 +158,8 @@ pub(super) struct Declarations {
     pub weights: Vec<Range<usize>>,
     /// The adapters that projections are to declare.
     pub lora: Option<Arc<LoraSpec>>,
+    /// Those that they have declared.
+    pub adapted: Vec<Adapted>,
 }
 
 /// Declares parameters under a prefix.
@@ -180,6 +222,10 @@ impl<'a> Scope<'a> {
     pub fn adapter_matrices(&mut self, parts: Vec<(String, usize)>, inputs: usize, init: Init) -> WeightId {
         let parts = parts.into_iter().map(|(name, outputs)| (name, vec![outputs, inputs])).collect();
         self.declare(parts, true, Role::Adapter, init)
+    }
+
+    pub fn adapt(&mut self, adapted: &Adapted) {
+        self.declarations.adapted.push(adapted.clone());
     }
 
     /// Says that the one matrix of `weight` is `each` matrices for each expert, and that a token uses `active` experts.

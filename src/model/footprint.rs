@@ -4,6 +4,7 @@ use super::declaration::Role;
 use super::head;
 use super::layers::Cost;
 use super::network::Network;
+use super::pass::{SMALL_STREAM, STREAMS_IN_A_CHUNK};
 
 /// Of the states that cross the cuts between pieces.
 const WIDE_BYTES: f64 = 4.0;
@@ -162,6 +163,18 @@ impl Footprint {
     pub(crate) fn one_block(&self, tokens: f64) -> f64 {
         let pass = PassShape { tokens, piece_tokens: None, recomputed: 0, offloaded: 0 };
         self.blocks.iter().map(|block| self.block_backward(block, &pass, false)).fold(0.0, f64::max)
+    }
+
+    /// [`Self::training`] of the largest pass on CUDA that allocates in chunks, as any short batch may. They hold what its
+    /// forward pass would free, and that is up to as much again as its tapes.
+    pub(crate) fn training_in_chunks(&self, pass: &PassShape, lowest_trained: usize, beside_head: f64) -> f64 {
+        if pass.recomputed > 0 {
+            return 0.0;
+        }
+        let tokens = pass.piece().unwrap_or(pass.tokens).min(SMALL_STREAM as f64 / self.width);
+        let tapes: f64 = self.blocks[lowest_trained..].iter().map(|block| block.all.tape).sum();
+        let held = tapes * tokens * self.element_bytes + STREAMS_IN_A_CHUNK as f64 * self.stream_bytes(tokens);
+        self.training(&PassShape { tokens, ..*pass }, lowest_trained, beside_head) + held
     }
 
     /// `beside_head` is what the objective holds while the head runs, such as a teacher's pass.

@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::sync::{Mutex, PoisonError};
 
 use candle_core::Tensor;
-use hybrid_ops::{Documents, backend};
+use hybrid_ops::Documents;
+use hybrid_ops::backend::{self, BumpAllocator};
 
 use super::compute::{Compute, GIB};
 use super::declaration::ParameterInfo;
@@ -14,7 +15,7 @@ use super::network::{Network, parameter_list};
 use super::objective::{Objective, token_losses};
 use super::offload::HostInputs;
 use super::parameters::{Direction, Lender, Parameters, Storage, Unit};
-use super::pass::{DropoutMasks, Pass, on_host};
+use super::pass::{DropoutMasks, Pass, SMALL_STREAM, STREAMS_IN_A_CHUNK, on_host};
 use super::projection::Operand;
 use super::rope::RopeTables;
 use super::stack::{Keeping, Stack};
@@ -163,6 +164,9 @@ impl Model {
             steps: None,
             halved: None,
             has_adapters: self.spec().lora.as_ref().is_some_and(|lora| !lora.adapters.is_empty()),
+            has_placed_adapters: false.into(),
+            adapter_gradients: Default::default(),
+            allocator: Default::default(),
             dropout: None,
             fp8: None,
             piece: None,
@@ -174,6 +178,15 @@ impl Model {
         let stream = *self.dropout_stream.lock().unwrap_or_else(PoisonError::into_inner);
         let dropout = rate.zip(stream).map(|(rate, stream)| DropoutMasks::new(rate, batch, stream));
         Ok(Pass { dropout, fp8: self.compute.fp8.then(Default::default), ..self.pass(&batch.lengths)? })
+    }
+
+    /// A pass that is short of memory gets no chunks, as they hold what the forward pass would free.
+    fn allocator_for(&self, batch: &Batch, recomputed: usize) -> BumpAllocator {
+        let tokens = batch.inputs.len();
+        let stream = tokens * self.spec().width;
+        let keeps_all = recomputed == 0 && self.piece_tokens.is_none_or(|piece| piece >= tokens);
+        let wanted = self.compute.device.is_cuda() && keeps_all && stream <= SMALL_STREAM;
+        if wanted { BumpAllocator::with_chunks_of(STREAMS_IN_A_CHUNK * stream) } else { BumpAllocator::default() }
     }
 
     /// The residual stream after the lowest `depth` blocks, with nothing kept for a backward pass.
@@ -226,7 +239,7 @@ impl Model {
         losses: &Tensor,
         layer_is_done: &dyn Fn(usize) -> Result<()>,
     ) -> Result<NamedTensors> {
-        let pass = &self.training_pass(batch)?;
+        let pass = &Pass { allocator: self.allocator_for(batch, recomputed), ..self.training_pass(batch)? };
         let stack = Stack::new(&self.network.blocks, pass, self.piece_tokens)?;
         let keeping = Keeping { lowest_trained: self.lowest_trained, recomputed, host: self.host_inputs.as_ref() };
         let (x, mut tape) = stack.forward(self.network.embedding.embed(pass, &batch.inputs)?.into(), keeping)?;

@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 
 use super::block::Block;
-use super::declaration::{Declarations, ParameterInfo, Role, Scope};
+use super::declaration::{Adapted, Declarations, ParameterInfo, Role, Scope};
 use super::norm::RmsNorm;
+use super::parameters::{ROW_MULTIPLE, joined_dims};
 use super::vocabulary::{TOKEN_TABLES, TokenTable};
 use crate::model::spec::ModelSpec;
 
@@ -51,6 +52,18 @@ impl Network {
     /// The parameters of each weight. They are stored together: one that is trained brings along the others.
     pub(crate) fn weights(&self) -> impl Iterator<Item = &[ParameterInfo]> {
         self.declarations.weights.iter().map(|parts| &self.parameters()[parts.clone()])
+    }
+
+    /// The elements that [`super::Compute::joins_in_place`] adds to the weights that are `frozen`.
+    pub(crate) fn room_for_adapters(&self, frozen: impl Fn(&[ParameterInfo]) -> bool) -> usize {
+        let room = |adapted: &Adapted| {
+            let parts = &self.parameters()[self.declarations.weights[adapted.base.0].clone()];
+            let rows = parts.iter().map(|part| part.shape[0]).sum::<usize>().next_multiple_of(ROW_MULTIPLE);
+            let columns = parts[0].shape[1];
+            let [height, width] = joined_dims([rows, columns], adapted).filter(|_| frozen(parts))?;
+            Some(height * width - rows * columns)
+        };
+        self.declarations.adapted.iter().filter_map(room).sum()
     }
 
     /// The names of the parameters for which those of `other` can serve, if `is_same` says which of them are frozen

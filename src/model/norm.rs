@@ -25,7 +25,7 @@ impl RmsNorm {
         Self { weight: scope.norm_weight(name, length), eps, scale }
     }
 
-    fn op<'a>(&self, pass: &'a Pass, x: &'a Tensor, gate: Option<&'a Tensor>) -> Norm<'a> {
+    pub fn op<'a>(&self, pass: &'a Pass, x: &'a Tensor, gate: Option<&'a Tensor>) -> Norm<'a> {
         Norm { x, weight: pass.value(self.weight), eps: self.eps, scale: self.scale, gate }
     }
 

@@ -1,12 +1,15 @@
 //! What every layer needs during one pass over one batch.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use candle_core::{DType, Result, Tensor};
+use hybrid_ops::Documents;
+use hybrid_ops::backend::{self, BumpAllocator};
 use hybrid_ops::kernels::fp8::ScaleRecords;
 use hybrid_ops::kernels::gemm::Gemm;
+use hybrid_ops::kernels::thin::{GradientQueue, Thin};
 use hybrid_ops::kernels::{Kernels, Scaled, Steps, TokenIds};
-use hybrid_ops::{Documents, backend};
 
 use super::compute::Compute;
 use super::declaration::WeightId;
@@ -16,6 +19,11 @@ use super::piece::Piece;
 use super::rope::RopeTables;
 use crate::data::Batch;
 use crate::random::Random;
+
+/// On CUDA, a training pass whose residual stream has no more elements would wait on the allocator. It takes its
+/// activations from a [`BumpAllocator`], whose chunks are as large as so many such streams.
+pub(super) const SMALL_STREAM: usize = 1 << 20;
+pub(super) const STREAMS_IN_A_CHUNK: usize = 32;
 
 pub(super) struct Pass<'a> {
     pub compute: &'a Compute,
@@ -31,6 +39,11 @@ pub(super) struct Pass<'a> {
     pub halved: Option<&'a HalvedWeights>,
     /// False for a model without any, and for a pass through the base alone.
     pub has_adapters: bool,
+    /// See [`Self::place_adapters_in`].
+    pub has_placed_adapters: Cell<bool>,
+    /// A block flushes it at the end of its backward pass.
+    pub adapter_gradients: GradientQueue,
+    pub allocator: BumpAllocator,
     /// In training with LoRA's dropout.
     pub dropout: Option<DropoutMasks>,
     /// In training with `precision = "fp8"`.
@@ -75,11 +88,25 @@ impl Pass<'_> {
         let masks =
             |whole: &DropoutMasks| DropoutMasks { rate: whole.rate, keys: whole.keys.narrow(piece.rows.clone()) };
         let fp8 = self.fp8.as_ref().map(|_| ScaleRecords::default());
-        Self { documents, steps: None, dropout: self.dropout.as_ref().map(masks), fp8, piece: Some(piece), ..*self }
+        Self {
+            documents,
+            steps: None,
+            has_placed_adapters: Cell::new(false),
+            adapter_gradients: GradientQueue::default(),
+            allocator: BumpAllocator::default(),
+            dropout: self.dropout.as_ref().map(masks),
+            fp8,
+            piece: Some(piece),
+            ..*self
+        }
     }
 
     pub fn kernels(&self) -> Kernels {
         self.compute.kernels
+    }
+
+    pub fn thin(&self) -> Thin {
+        Thin { kernels: self.kernels(), round_operands: self.compute.round_products, is_step: self.steps.is_some() }
     }
 
     /// One more than the last position of any of its tokens.
@@ -99,6 +126,16 @@ impl Pass<'_> {
 
     pub fn value(&self, weight: WeightId) -> &Tensor {
         self.halved.and_then(|halved| halved.get(weight)).unwrap_or(&self.parameters.views(weight).value)
+    }
+
+    /// A weight with its adapters, if it is stored with room for them. A pass's first call copies them all there. A decoding
+    /// step gets none, as the products of a captured one fetch their weights before earlier kernels have ended.
+    pub fn place_adapters_in(&self, weight: WeightId) -> Result<Option<&Tensor>> {
+        let joined = self.parameters.views(weight).joined.as_ref().filter(|_| self.steps.is_none());
+        if joined.is_some() && !self.has_placed_adapters.replace(true) {
+            self.parameters.adapter_copies.run(self.kernels())?;
+        }
+        Ok(joined)
     }
 
     /// The gradient of a weight that is one parameter; `None` if it is frozen.
@@ -131,7 +168,7 @@ impl Pass<'_> {
 
     /// An unwritten `[tokens, columns]` activation.
     pub fn activation(&self, columns: usize) -> Result<Tensor> {
-        backend::empty_rows(self.documents.tokens(), columns, self.compute.dtype, &self.compute.device)
+        self.allocator.empty_rows(self.documents.tokens(), columns, self.compute.dtype, &self.compute.device)
     }
 
     pub fn activation_like(&self, other: &Tensor) -> Result<Tensor> {

@@ -6,13 +6,13 @@
 use std::collections::BTreeMap;
 
 use candle_core::DType;
-use hybrid_ops::backend;
 use hybrid_ops::kernels::Kernels;
+use hybrid_ops::{backend, profile};
 
 use super::fp8_tests::{every_option, fp8_on_cpu, fp8_on_cuda};
-use super::tests::{EVERY_OPTION, gradients, on_cpu, relative_error};
+use super::tests::{EVERY_OPTION, gradients, on_cpu, relative_error, shaken};
 use super::{Compute, Model, Role, parameter_list};
-use crate::data::Batch;
+use crate::data::{Batch, NO_TARGET};
 use crate::model::spec::{AdapterSpec, DepthScale, LoraSpec, ModelSpec};
 use crate::random::Random;
 
@@ -134,8 +134,33 @@ fn bf16_gradients_follow_f32() {
 #[test]
 #[ignore = "needs a CUDA card and --features cuda"]
 fn on_cuda_bf16_gradients_follow_f32() {
-    let compute = Compute { device: backend::open_cuda(0).unwrap(), ..on_cpu(DType::BF16, Kernels::Fused) };
+    let device = backend::open_cuda(0).unwrap();
+    let compute = Compute { device, joins_in_place: true, ..on_cpu(DType::BF16, Kernels::Fused) };
     assert_gradients_follow_f32(ModelSpec::from_toml(EVERY_OPTION).unwrap(), &compute, BF16);
+}
+
+/// Only many tokens and a large vocabulary take the products that absorb a norm and the loss.
+#[test]
+#[ignore = "needs a Hopper card and --features cuda"]
+fn on_cuda_gradients_through_the_products_epilogues_follow_f32() {
+    let spec = "model = { width = 64, layers = ['a'], vocab_size = 4104, depth_scale = 'norm', repeat = 2 }
+        layer.a = { mixer = { type = 'attention', heads = 1, head_dim = 64 }, mlp = { type = 'swiglu', hidden = 256 } }";
+    let spec = ModelSpec::from_toml(spec).unwrap();
+    let card = Compute { device: backend::open_cuda(0).unwrap(), ..on_cpu(DType::BF16, Kernels::Fused) };
+    let mut batch = counting("epilogues", 50, &[130; 32]);
+    batch.targets[100..150].fill(NO_TARGET);
+    let (expected_loss, expected) =
+        gradients(&shaken(&spec, &on_cpu(DType::F32, Kernels::Fused), &|_| true), &batch, false);
+    let ((loss, actual), kernels) =
+        profile::record(|| gradients(&shaken(&spec, &card, &|_| true), &batch, false)).unwrap();
+    for wanted in ["product_normed_swiglu", "product_exponential"] {
+        assert!(kernels.iter().any(|kernel| kernel.name == wanted), "{wanted}");
+    }
+    assert!((loss / expected_loss - 1.0).abs() < BF16.loss, "{loss} against {expected_loss}");
+    for ((name, actual), (_, expected)) in actual.iter().zip(&expected) {
+        let error = relative_error(actual, expected);
+        assert!(error < BF16.gradient, "{name}: {error}");
+    }
 }
 
 /// Every expert is active, since rounding would change some of the choices.

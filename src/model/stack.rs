@@ -222,13 +222,10 @@ impl<'a> Stack<'a> {
         &self,
         block: &'a Block,
         input: Tensor,
-        mut dy: Operand,
+        dy: Operand,
         auxiliary: Auxiliary,
     ) -> Result<(Option<BlockTape<'a>>, Operand)> {
         let (whole, pieced) = self.split(block);
-        // Drops the spare columns for adapters: using them after a recomputation would round otherwise than the runs
-        // that users have stored.
-        dy = dy.shared();
         let mut whole = whole.map(|branches| branches.forward_to_tape(self.pass, input.clone().into())).transpose()?;
         let Some(branches) = pieced else { return Ok((whole, dy)) };
         let x = whole.as_mut().map_or(Ok(input), |tape| tape.output(self.pass).map(|output| output.values))?;

@@ -17,7 +17,7 @@ pub(crate) const EVERY_OPTION: &str = include_str!("../../tests/every-option.tom
 const SUMMED_LOSS: CrossEntropy = CrossEntropy { scale: 1.0, z_loss: 0.0 };
 
 pub(crate) fn on_cpu(dtype: DType, kernels: Kernels) -> Compute {
-    Compute { device: Device::Cpu, dtype, round_products: false, fp8: false, kernels }
+    Compute { device: Device::Cpu, dtype, round_products: false, fp8: false, joins_in_place: false, kernels }
 }
 
 /// Both depth scalings and neither, with tied and separate embeddings.

@@ -32,13 +32,16 @@ pub fn empty(dims: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {
 
 /// An [`empty`] matrix whose rows start on cache lines, which products and wide loads need to be fast.
 pub fn empty_rows(rows: usize, columns: usize, dtype: DType, device: &Device) -> Result<Tensor> {
+    empty(&[rows, row_stride(columns, dtype, device)?], dtype, device)?.narrow(1, 0, columns)
+}
+
+pub(super) fn row_stride(columns: usize, dtype: DType, device: &Device) -> Result<usize> {
     checked_bytes(&[columns], dtype)?;
-    let stride = match device {
+    Ok(match device {
         Device::Cuda(_) => columns.next_multiple_of(128 / dtype.size_in_bytes()),
         Device::Cpu => super::cpu::memory::row_stride(columns),
         Device::Metal(_) => columns,
-    };
-    empty(&[rows, stride], dtype, device)?.narrow(1, 0, columns)
+    })
 }
 
 pub fn zeros(dims: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {

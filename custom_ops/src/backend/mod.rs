@@ -4,6 +4,7 @@
 
 #[cfg(any(feature = "cuda", test))]
 mod architecture;
+mod bump;
 mod clock;
 mod copy;
 pub mod cpu;
@@ -19,6 +20,7 @@ mod poison;
 mod replay;
 mod stored;
 
+pub use bump::BumpAllocator;
 pub use clock::{Moment, time};
 pub(crate) use copy::upload;
 pub use copy::{Readback, assign, download, zero};

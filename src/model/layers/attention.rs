@@ -308,9 +308,10 @@ impl AttentionTape<'_> {
     }
 
     /// Back from the output to the projection's.
-    fn d_projected(&self, pass: &Pass, dy: &Tensor) -> Result<Tensor> {
+    fn d_projected(&self, pass: &Pass, dy: &Tensor) -> Result<Operand> {
         let layer = self.layer;
-        let d_projected = pass.activation_like(&self.projected)?;
+        let gradient = Operand::empty(pass, self.projected.dim(1)?)?;
+        let d_projected = gradient.values.clone();
         let d_part = |name| layer.projection.part(&d_projected, name);
         let key_readers = if layer.spec.differential == Differential::V2 { 2 } else { 1 };
         let dq = pass.activation_like(&self.q)?;
@@ -329,7 +330,7 @@ impl AttentionTape<'_> {
         dv.add_up(pass)?;
         layer.keys.backward(pass, &self.part("k")?, &dk.add_up(pass)?, &d_part("k")?)?;
         layer.queries.backward(pass, &self.part("q")?, &dq, &d_part("q")?)?;
-        Ok(d_projected)
+        Ok(gradient)
     }
 }
 
@@ -364,9 +365,9 @@ impl<'a> CoreTape<'a> for AttentionTape<'a> {
         let Some(gate) = self.layer.projection.optional_part(&self.projected, "gate")? else {
             return Ok(ungated.into());
         };
-        let out = pass.activation_like(&ungated)?;
-        Activation { function: Function::Sigmoid, x: &gate, value: Some(&ungated) }.forward(pass.kernels(), &out)?;
-        Ok(out.into())
+        let out = Operand::empty(pass, ungated.dim(1)?)?;
+        let op = Activation { function: Function::Sigmoid, x: &gate, value: Some(&ungated) };
+        op.forward(pass.kernels(), &out.values).map(|()| out)
     }
 
     fn backward(
@@ -378,6 +379,6 @@ impl<'a> CoreTape<'a> for AttentionTape<'a> {
     ) -> Result<(PendingBackward<'a>, Operand)> {
         let d_projected = self.d_projected(pass, dy)?;
         let output = self.output(pass, Forms::PLAIN)?;
-        Ok((self.layer.projection.backward(pass, self.projection, 1.0, d_projected.into(), dx)?, output))
+        Ok((self.layer.projection.backward(pass, self.projection, 1.0, d_projected, dx)?, output))
     }
 }

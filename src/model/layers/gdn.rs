@@ -344,7 +344,8 @@ impl<'a> CoreTape<'a> for GdnTape<'a> {
         let Self { layer, projected, projection, inputs, carry, recurrence, readout } = *self;
         let carry = carry.as_ref();
         let d_next = pass.piece.as_ref().map_or(Ok(None), |piece| piece.take_gradient(&layer.name))?;
-        let d_projected = pass.activation_like(&projected)?;
+        let gradient = Operand::empty(pass, projected.dim(1)?)?;
+        let d_projected = gradient.values.clone();
         let z = layer.projection.optional_part(&projected, "z")?;
         let dz = layer.projection.optional_part(&d_projected, "z")?;
         let gate = z.as_ref().zip(dz.as_ref());
@@ -377,6 +378,6 @@ impl<'a> CoreTape<'a> for GdnTape<'a> {
         if let Some((piece, state)) = pass.piece.as_ref().zip(d_state) {
             piece.hand_back(&layer.name, Carry { window, state });
         }
-        Ok((layer.projection.backward(pass, projection, 1.0, d_projected.into(), dx)?, output))
+        Ok((layer.projection.backward(pass, projection, 1.0, gradient, dx)?, output))
     }
 }

@@ -7,7 +7,8 @@
 
 use candle_core::{Result, Tensor};
 use hybrid_ops::kernels::activation::{Activation, ActivationGradients, Function};
-use hybrid_ops::kernels::mlp::{Kept, swiglu, swiglu_backward};
+use hybrid_ops::kernels::mlp::{Kept, normed_swiglu, swiglu, swiglu_backward};
+use hybrid_ops::kernels::norm::Norm;
 
 use super::mlp_fp8::Fp8Mlp;
 use super::sublayer::{Cost, DecodingState, NamedTensors, SlotChange, Sublayer, Tape, named};
@@ -101,6 +102,12 @@ impl Sublayer for Mlp {
         Ok(Box::new(MlpTape { mlp: self, kept, activated, up, down: Saved::default() }))
     }
 
+    fn absorb_norm<'a>(&'a self, pass: &Pass, norm: &Norm) -> Result<Option<Box<dyn Tape<'a> + 'a>>> {
+        let Some(matrix) = self.up.plain_matrix(pass).filter(|_| self.has_epilogues(pass)) else { return Ok(None) };
+        let Some(kept) = normed_swiglu(pass.kernels(), norm, matrix)? else { return Ok(None) };
+        Ok(Some(Box::new(MlpTape { mlp: self, kept, activated: None, up: Saved::default(), down: Saved::default() })))
+    }
+
     fn input_forms(&self, pass: &Pass) -> Forms {
         self.up.input_forms(pass)
     }
@@ -148,10 +155,11 @@ impl<'a> Tape<'a> for MlpTape<'a> {
     fn backward(self: Box<Self>, pass: &Pass, scale: f64, dy: Operand) -> Result<PendingBackward<'a>> {
         let Self { mlp, kept, activated, up, down } = *self;
         drop(activated);
-        let d_projected = match &kept {
-            Kept::Projection(projected) => pass.activation_like(projected)?,
-            Kept::Gate { .. } => pass.activation(2 * mlp.hidden)?,
+        let gradient = match &kept {
+            Kept::Projection(projected) => Operand::empty(pass, projected.dim(1)?)?,
+            Kept::Gate { .. } => Operand::empty(pass, 2 * mlp.hidden)?,
         };
+        let d_projected = gradient.values.clone();
         let down = mlp.down.backward_with(pass, down, scale, dy, None, |product, _| match &kept {
             Kept::Projection(projected) if !mlp.has_epilogues(pass) => {
                 mlp.activation_backward(pass, projected, &product.stored(pass, mlp.hidden, None)?, &d_projected)
@@ -161,6 +169,6 @@ impl<'a> Tape<'a> for MlpTape<'a> {
         let activated = down.d_input;
         (down.add_weight_gradients)(pass, &activated.into())?;
         drop(kept);
-        mlp.up.backward(pass, up, 1.0, d_projected.into(), None)
+        mlp.up.backward(pass, up, 1.0, gradient, None)
     }
 }

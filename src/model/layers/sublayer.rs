@@ -8,6 +8,7 @@ use std::fmt::Display;
 use std::iter::Sum;
 
 use candle_core::{Result, Tensor};
+use hybrid_ops::kernels::norm::Norm;
 
 use crate::model::compute::Compute;
 use crate::model::pass::Pass;
@@ -17,7 +18,12 @@ pub(in crate::model) trait Sublayer: Send + Sync {
     /// The forward pass, as far as the backward pass needs it. [`Tape::output`] does the rest.
     fn forward_to_tape<'a>(&'a self, pass: &Pass, x: Operand) -> Result<Box<dyn Tape<'a> + 'a>>;
 
-    /// What that reads of `x`, so that the norm before it can write just that. Plain values must serve too.
+    /// The same for the output of `norm`, if its first product can absorb that. Otherwise it does nothing.
+    fn absorb_norm<'a>(&'a self, _pass: &Pass, _norm: &Norm) -> Result<Option<Box<dyn Tape<'a> + 'a>>> {
+        Ok(None)
+    }
+
+    /// What [`Self::forward_to_tape`] reads of `x`, so that the norm before it can write just that. Plain values must serve too.
     fn input_forms(&self, _pass: &Pass) -> Forms {
         Forms::PLAIN
     }

@@ -5,6 +5,7 @@
 //! be quantised. The master weights may be offloaded to the host, and all of it may be `sharded` over several ranks.
 
 mod flat;
+mod joined;
 mod layout;
 mod overwritten;
 mod parameter;
@@ -16,8 +17,10 @@ mod whole;
 use std::sync::Arc;
 
 use candle_core::Tensor;
+use hybrid_ops::kernels::sum::Copies;
 
 pub(crate) use self::flat::{ALIGNMENT, FlatBuffers, Values};
+pub(super) use self::joined::joined_dims;
 use self::layout::{Layout, Lent, Plan};
 pub(crate) use self::overwritten::OverwrittenGradients;
 use self::parameter::Home;
@@ -27,7 +30,7 @@ pub(crate) use self::sharded::Sharding;
 use self::sharded::Slots;
 pub(super) use self::sharded::{Direction, Unit};
 use self::stack::Stack;
-pub(super) use self::stack::WeightViews;
+pub(super) use self::stack::{ROW_MULTIPLE, WeightViews};
 use super::compute::Compute;
 use super::declaration::{Declarations, ParameterInfo, WeightId};
 use crate::error::{Result, bad_input};
@@ -46,6 +49,8 @@ pub(crate) struct Parameters {
     /// Of a sharded model, with this rank's pieces alone.
     pub flat: FlatBuffers,
     pub overwritten: OverwrittenGradients,
+    /// They bring the adapters in the [`WeightViews::joined`] matrices up to date.
+    pub(super) adapter_copies: Copies,
     views: Vec<WeightViews>,
     home: Arc<Home>,
     slots: Option<Arc<Slots>>,
@@ -77,10 +82,11 @@ impl Parameters {
         let plan = Plan { stacks: stacks.collect(), home: home.clone(), offloads_masters: storage.offloads_masters };
         let (Layout { list, flat, views }, slots) = match &storage.sharding {
             Some(sharding) => sharded::lay_out(&plan, spec, sharding).map(|(layout, slots)| (layout, Some(slots)))?,
-            None => (whole::lay_out(&plan)?, None),
+            None => (whole::lay_out(&plan, &declared.adapted)?, None),
         };
         let overwritten = OverwrittenGradients::new(declared, &list, &views, &flat.gradients)?;
-        Ok(Self { list, flat, overwritten, views, home, slots })
+        let adapter_copies = joined::copies(&declared.adapted, &views)?;
+        Ok(Self { list, flat, overwritten, adapter_copies, views, home, slots })
     }
 
     /// That of a frozen model beside this one.

@@ -46,6 +46,8 @@ pub(super) enum Store {
         /// Its full precision, if that lies elsewhere: the master weights, or for a frozen matrix a copy on the host.
         exact: Option<Values>,
     },
+    /// A frozen matrix whose rows are apart, with adapters between them. Never in a sharded model.
+    Joined(Tensor),
     Quantised {
         /// Its whole stack. In a sharded model, that is the place to which the stack is gathered.
         matrix: Arc<QuantisedMatrix>,
@@ -130,6 +132,7 @@ impl Parameter {
         Ok(match &self.store {
             Store::Dense { exact: Some(exact), .. } => exact.part(&self.span(rows))?,
             Store::Dense { value, .. } => Values::InTensor(value.clone()).part(&self.span(rows))?,
+            Store::Joined(matrix) => Values::InTensor(matrix.narrow(0, rows.start, rows.len())?.flatten_all()?),
             Store::Quantised { matrix, rows: in_stack, bytes } => {
                 let wanted = in_stack.start + rows.start..in_stack.start + rows.end;
                 let values = match bytes {
@@ -176,6 +179,12 @@ impl Parameter {
                 backend::assign(&value.narrow(0, span.start, span.len())?, values)?;
                 exact.as_ref().map_or(Ok(()), |exact| exact.part(&span)?.write(values))?;
             }
+            Store::Joined(matrix) => {
+                // Only a contiguous target takes the fast way from the host.
+                let staged = backend::empty(&[rows.len(), self.row_length()], matrix.dtype(), self.device())?;
+                backend::assign(&staged, values)?;
+                backend::assign(&matrix.narrow(0, rows.start, rows.len())?, &staged)?;
+            }
             Store::Quantised { matrix, rows: in_stack, bytes: None } => {
                 matrix.set_rows(&(in_stack.start + rows.start..in_stack.start + rows.end), values)?;
             }
@@ -197,7 +206,7 @@ impl Parameter {
         match &self.store {
             Store::Dense { value, .. } => Ok(value.clone()),
             Store::Quantised { bytes: Some(bytes), .. } => Ok(bytes.flatten_all()?),
-            Store::Quantised { .. } => Err(failure!("`{}` is not sharded", self.info.name)),
+            Store::Joined(_) | Store::Quantised { .. } => Err(failure!("`{}` is not sharded", self.info.name)),
         }
     }
 

@@ -13,13 +13,15 @@ use crate::model::spec::{LoraSpec, Quantization};
 
 /// A matrix is followed by rows of zeros, up to a multiple of this. cuBLASLt has its fast kernels only for such sizes,
 /// and neither a GDN projection nor a vocabulary need be one. The optimizer never touches these rows.
-const ROW_MULTIPLE: usize = 8;
+pub(in crate::model) const ROW_MULTIPLE: usize = 8;
 
 /// A `WeightId`, as its layer uses it: a matrix comes with its rows of zeros.
 #[derive(Clone)]
 pub(in crate::model) struct WeightViews {
     /// Without rows, if the weight is quantised.
     pub value: Tensor,
+    /// The larger matrix that `value` is the corner of, if it is stored with room for its adapters.
+    pub joined: Option<Tensor>,
     pub quantised: Option<Arc<QuantisedMatrix>>,
     /// For each run of trainable rows: the first row, and the gradient.
     pub gradients: Vec<(usize, Tensor)>,
@@ -119,11 +121,11 @@ impl<'a> Stack<'a> {
         let gradients =
             gradient.into_iter().flat_map(|all| runs.iter().map(|run| Ok((run.start, self.view(all, run)?))));
         let gradients = gradients.collect::<Result<_>>()?;
-        Ok(WeightViews { value: self.view(value, &(0..self.rows))?, quantised: None, gradients })
+        Ok(WeightViews { value: self.view(value, &(0..self.rows))?, joined: None, quantised: None, gradients })
     }
 
     pub fn quantised_views(&self, matrix: Arc<QuantisedMatrix>) -> Result<WeightViews> {
         let value = Tensor::zeros((0, self.row_length), DType::F32, &Device::Cpu)?;
-        Ok(WeightViews { value, quantised: Some(matrix), gradients: Vec::new() })
+        Ok(WeightViews { value, joined: None, quantised: Some(matrix), gradients: Vec::new() })
     }
 }

@@ -3,21 +3,25 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::joined;
 use super::layout::{Layout, Plan, part};
 use super::parameter::{Parameter, Store};
-use super::stack::{Part, Stack};
+use super::stack::{Part, Stack, WeightViews};
 use crate::error::Result;
+use crate::model::declaration::Adapted;
 
 /// Merged matrices must stay together, so one trainable part brings the others into the flat buffers.
-pub(super) fn lay_out(plan: &Plan) -> Result<Layout> {
+pub(super) fn lay_out(plan: &Plan, adapted: &[Adapted]) -> Result<Layout> {
     let compute = &plan.home.compute;
     let room = |stack: &Stack| if stack.has_trained_part() { stack.room() } else { 0 };
     let mut layout = Layout::new(plan, plan.stacks.iter().map(|(stack, _)| room(stack)).sum())?;
     let mut start = 0;
-    for (stack, lent) in &plan.stacks {
+    for (weight, (stack, lent)) in plan.stacks.iter().enumerate() {
+        let adapted = adapted.iter().find(|adapted| adapted.base.0 == weight);
         if let Some((parameters, views)) = *lent {
             layout.list.extend_from_slice(parameters);
-            layout.views.push(views.clone());
+            // Any room is for the lender's adapters.
+            layout.views.push(WeightViews { joined: None, ..views.clone() });
         } else if let Some(format) = stack.format {
             let matrix = Arc::new(stack.quantised(stack.rows, format, compute)?);
             for own in &stack.parts {
@@ -25,6 +29,17 @@ pub(super) fn lay_out(plan: &Plan) -> Result<Layout> {
                 add(&mut layout, plan, own, None, store);
             }
             layout.views.push(stack.quantised_views(matrix)?);
+        } else if let Some(views) = joined::allocate(stack, adapted, compute)? {
+            for own in &stack.parts {
+                add(
+                    &mut layout,
+                    plan,
+                    own,
+                    None,
+                    Store::Joined(views.value.narrow(0, own.rows.start, own.rows.len())?),
+                );
+            }
+            layout.views.push(views);
         } else {
             let in_flat = stack.has_trained_part().then_some(start);
             let (value, exact) = layout.allocate(stack, in_flat, stack.elements(), compute)?;

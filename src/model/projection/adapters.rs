@@ -8,7 +8,8 @@
 //! The A matrices lie together and run as one product. The rest of their cost is in moving bytes, so it is put inside
 //! the base's product, which is bound by arithmetic:
 //!
-//! - *Joined*, for many tokens: `[x, x A'] [W, scale B]'` is one product, at the price of a copy of W.
+//! - *Joined*: `[x, x A'] [W, scale B]'` is one product. That is free if W is stored with room for B, and otherwise takes a
+//!   copy of W, which pays only for many tokens.
 //! - Otherwise their term is written first, and the base's product adds to it.
 //!
 //! Each thin product takes all the spans at once, and a large output gradient is read once for both of its products.
@@ -20,33 +21,21 @@ use hybrid_ops::backend;
 use hybrid_ops::kernels::Scaled;
 use hybrid_ops::kernels::dropout::Dropout;
 use hybrid_ops::kernels::sum::Sum;
-use hybrid_ops::kernels::thin::{self, Sides, Thin};
+use hybrid_ops::kernels::thin::{self, Sides};
 
 use super::operand::{Epilogue, Operand};
-use crate::model::declaration::{Init, Scope, WeightId};
+use crate::model::declaration::{Adapted, AdaptedSpan, Init, Scope, WeightId};
 use crate::model::pass::{DropoutMasks, Pass, unscaled};
 
-/// Products are fast for an inner size that is a multiple of this.
-const INNER_MULTIPLE: usize = 8;
-
 pub(super) struct Adapters {
-    /// `[ranks, inputs]`: every adapter's A.
-    a: WeightId,
-    ranks: usize,
+    declared: Adapted,
     inputs: usize,
-    /// In column order.
-    spans: Vec<Span>,
 }
 
-/// Neighbouring output columns that one adapter adds to.
-struct Span {
-    columns: Range<usize>,
-    b: WeightId,
-    /// The row of `b` that belongs to the first column.
-    first_row: usize,
-    /// Its adapter's columns of `x A'`.
-    ranks: Range<usize>,
-    scale: f64,
+/// The factors of a product that includes the adapters.
+pub(super) struct Joined {
+    pub rows: Tensor,
+    pub weight: Tensor,
 }
 
 /// The gradient of `x A'`.
@@ -54,10 +43,6 @@ pub(super) struct NarrowedGradient {
     values: Tensor,
     /// Whether the pass over `dy` that made it has added to the gradients of B too.
     includes_b: bool,
-}
-
-fn thin(pass: &Pass) -> Thin {
-    Thin { kernels: pass.kernels(), round_operands: pass.compute.round_products, is_step: pass.steps.is_some() }
 }
 
 fn columns(matrix: &Tensor, range: &Range<usize>) -> Result<Tensor> {
@@ -68,16 +53,9 @@ fn copy(pass: &Pass, factor: f64, tensor: &Tensor, out: &Tensor) -> Result<()> {
     Sum { first: Scaled { factor, tensor }, second: None }.run(pass.kernels(), out)
 }
 
-impl Span {
-    /// Its part of B, or of B's gradient.
-    fn rows_of(&self, b: &Tensor) -> Result<Tensor> {
-        b.narrow(0, self.first_row, self.columns.len())
-    }
-}
-
 impl Adapters {
-    /// For the merged matrices `parts`, each a (name, outputs). `None` if the model's spec adapts none of them.
-    pub fn declare(scope: &mut Scope, inputs: usize, parts: &[(&str, usize)]) -> Option<Self> {
+    /// For the merged matrices `parts` of `base`, each a (name, outputs). `None` if the model's spec adapts none of them.
+    pub fn declare(scope: &mut Scope, base: WeightId, inputs: usize, parts: &[(&str, usize)]) -> Option<Self> {
         let lora = scope.lora()?;
         let names: Vec<_> = parts.iter().map(|(name, _)| scope.full_name(name)).collect();
         let columns_of = |part: &String| {
@@ -96,7 +74,7 @@ impl Adapters {
 
         let a_parts = own.iter().map(|(adapter, _)| (adapter.names()[0].clone(), adapter.rank)).collect();
         let a = scope.adapter_matrices(a_parts, inputs, Init::Uniform((inputs as f32).sqrt().recip()));
-        let mut spans = Vec::<Span>::new();
+        let mut spans = Vec::<AdaptedSpan>::new();
         let mut ranks = 0..0;
         for (adapter, places) in own {
             let [_, name] = adapter.names();
@@ -108,43 +86,51 @@ impl Adapters {
                 let rows = columns.len();
                 match spans.last_mut() {
                     Some(span) if span.b == b && span.columns.end == columns.start => span.columns.end = columns.end,
-                    _ => spans.push(Span { columns, b, first_row, ranks: ranks.clone(), scale: lora.scale(adapter) }),
+                    _ => spans.push(AdaptedSpan {
+                        columns,
+                        b,
+                        first_row,
+                        ranks: ranks.clone(),
+                        scale: lora.scale(adapter),
+                    }),
                 }
                 first_row += rows;
             }
         }
         spans.sort_by_key(|span| span.columns.start);
-        Some(Self { a, ranks: ranks.end, inputs, spans })
+        let declared = Adapted { base, a, ranks: ranks.end, spans };
+        scope.adapt(&declared);
+        Some(Self { declared, inputs })
     }
 
     fn a(&self, pass: &Pass) -> Result<Tensor> {
-        pass.value(self.a).narrow(0, 0, self.ranks)
+        pass.value(self.declared.a).narrow(0, 0, self.declared.ranks)
     }
 
     /// Every A, as one span of the input's columns.
     fn a_span(&self, pass: &Pass) -> Result<[thin::Span; 1]> {
         let matrix = self.a(pass)?.t()?;
-        Ok([thin::Span { columns: 0..self.inputs, ranks: 0..self.ranks, matrix, gradient: None, scale: 1.0 }])
+        Ok([thin::Span { columns: 0..self.inputs, ranks: 0..self.declared.ranks, matrix, gradient: None, scale: 1.0 }])
     }
 
     /// A span for each run of rows of A that trains.
     fn trained_a_spans(&self, pass: &Pass) -> Result<Vec<thin::Span>> {
         let span = |&(first, ref gradient): &(usize, Tensor)| {
-            let count = gradient.dim(0)?.min(self.ranks - first);
+            let count = gradient.dim(0)?.min(self.declared.ranks - first);
             Ok(thin::Span {
                 columns: 0..self.inputs,
                 ranks: first..first + count,
-                matrix: pass.value(self.a).narrow(0, first, count)?.t()?,
+                matrix: pass.value(self.declared.a).narrow(0, first, count)?.t()?,
                 gradient: Some(gradient.narrow(0, 0, count)?.t()?),
                 scale: 1.0,
             })
         };
-        pass.parameters.open_gradients(self.a).iter().map(span).collect()
+        pass.parameters.open_gradients(self.declared.a).iter().map(span).collect()
     }
 
     /// Their scales are multiplied by `factor`. Only `with_gradients` do they have those.
     fn b_spans(&self, pass: &Pass, factor: f64, with_gradients: bool) -> Result<Vec<thin::Span>> {
-        let span = |span: &Span| {
+        let span = |span: &AdaptedSpan| {
             let gradient = with_gradients.then(|| pass.gradient(span.b)).flatten();
             Ok(thin::Span {
                 columns: span.columns.clone(),
@@ -154,79 +140,97 @@ impl Adapters {
                 scale: factor * span.scale,
             })
         };
-        self.spans.iter().map(span).collect()
+        self.declared.spans.iter().map(span).collect()
     }
 
     /// The adapters of one projection share a mask, which saves a copy of the input for each.
     pub fn dropped(&self, pass: &Pass, x: &Tensor) -> Result<Tensor> {
         let Some(DropoutMasks { rate, keys }) = &pass.dropout else { return Ok(x.clone()) };
         let out = pass.activation_like(x)?;
-        Dropout { x, keys, salt: self.a.0 as u16, rate: *rate }.run(pass.kernels(), &out)?;
+        Dropout { x, keys, salt: self.declared.a.0 as u16, rate: *rate }.run(pass.kernels(), &out)?;
         Ok(out)
     }
 
     /// `x A'`, from the input after dropout.
-    pub fn narrowed(&self, pass: &Pass, x: &Tensor) -> Result<Tensor> {
-        let out = pass.activation(self.ranks)?;
-        thin(pass).narrow(x, &self.a_span(pass)?, &out)?;
+    pub fn narrowed(&self, pass: &Pass, x: &Tensor, copy: Option<&Tensor>) -> Result<Tensor> {
+        let out = pass.activation(self.declared.ranks)?;
+        pass.thin().narrow(x, &self.a_span(pass)?, &out, copy)?;
         Ok(out)
     }
 
-    /// `[x, factor * narrow, zeros]` in the room of `x`, if it has that, and if its rows outweigh a copy of W.
-    fn beside(&self, pass: &Pass, x: &Operand, factor: f64, narrow: &Tensor) -> Result<Option<Tensor>> {
+    /// `[x, unwritten ranks, zeros]` and the ranks in it, if `x` has that room and joining pays.
+    fn beside(&self, x: &Operand, is_free: bool) -> Result<Option<[Tensor; 2]>> {
         let (tokens, width) = x.values.dims2()?;
-        let joined = x.widened(self.ranks.next_multiple_of(INNER_MULTIPLE))?.filter(|_| tokens >= 2 * width);
-        if let Some(joined) = &joined {
-            copy(pass, factor, narrow, &joined.narrow(1, width, self.ranks)?)?;
-            backend::zero(&columns(joined, &(width + self.ranks..joined.dim(1)?))?)?;
-        }
-        Ok(joined)
+        let joined = x.widened(self.declared.joined_ranks())?.filter(|_| is_free || tokens >= 2 * width);
+        let Some(joined) = joined else { return Ok(None) };
+        let end = width + self.declared.ranks;
+        backend::zero(&columns(&joined, &(end..joined.dim(1)?))?)?;
+        let ranks = columns(&joined, &(width..end))?;
+        Ok(Some([joined, ranks]))
     }
 
-    /// `([x, x A'], [W, scale B])`, where that pays.
-    pub fn join(&self, pass: &Pass, x: &Operand, narrowed: &Tensor, w: &Tensor) -> Result<Option<(Tensor, Tensor)>> {
-        let Some(joined_x) = self.beside(pass, x, 1.0, narrowed)? else { return Ok(None) };
-        let inner = joined_x.dim(1)?;
-        let joined = backend::empty_rows(w.dim(0)?, inner, w.dtype(), w.device())?;
-        copy(pass, 1.0, w, &columns(&joined, &(0..self.inputs))?)?;
-        let every_b = columns(&joined, &(self.inputs..inner))?;
+    /// `x A'`, and `[x, x A']` with `[W, scale B]`, where that pays.
+    pub fn join(&self, pass: &Pass, x: &Operand, w: &Tensor) -> Result<Option<(Tensor, Joined)>> {
+        let stored = pass.place_adapters_in(self.declared.base)?;
+        let Some([rows, ranks]) = self.beside(x, stored.is_some())? else { return Ok(None) };
+        let narrowed = self.narrowed(pass, &self.dropped(pass, &x.values)?, Some(&ranks))?;
+        let inner = rows.dim(1)?;
+        if let Some(stored) = stored {
+            return Ok(Some((narrowed, Joined { rows, weight: stored.narrow(0, 0, w.dim(0)?)?.narrow(1, 0, inner)? })));
+        }
+        let weight = backend::empty_rows(w.dim(0)?, inner, w.dtype(), w.device())?;
+        copy(pass, 1.0, w, &columns(&weight, &(0..self.inputs))?)?;
+        let every_b = columns(&weight, &(self.inputs..inner))?;
         backend::zero(&every_b)?;
-        for span in &self.spans {
+        for span in &self.declared.spans {
             let place = columns(&every_b, &span.ranks)?.narrow(0, span.columns.start, span.columns.len())?;
             copy(pass, span.scale, &span.rows_of(pass.value(span.b))?, &place)?;
         }
-        Ok(Some((joined_x, joined)))
+        Ok(Some((narrowed, Joined { rows, weight })))
     }
 
-    /// `([dy, scale dy B], [W; A])`, whose product is the input's gradient, where that pays. `d_narrowed` has been
-    /// multiplied by `factor`, and the product will be.
+    /// [`Self::narrowed_gradient`], and `[dy, scale dy B]` with `[W; A]`, where that pays. Their product times `factor` is
+    /// the input's gradient.
     pub fn join_gradient(
         &self,
         pass: &Pass,
         factor: f64,
+        narrowed: Option<&Tensor>,
         dy: &Operand,
-        d_narrowed: &NarrowedGradient,
         w: &Tensor,
-    ) -> Result<Option<(Tensor, Tensor)>> {
+    ) -> Result<Option<(NarrowedGradient, Joined)>> {
         // Dropout masks the adapters' term alone.
         if pass.dropout.is_some() {
             return Ok(None);
         }
-        let Some(joined_dy) = self.beside(pass, dy, factor.recip(), &d_narrowed.values)? else { return Ok(None) };
         let outputs = w.dim(0)?;
-        let inner = joined_dy.dim(1)?;
-        let joined = backend::empty_rows(inner, self.inputs, w.dtype(), w.device())?;
-        copy(pass, 1.0, w, &joined.narrow(0, 0, outputs)?)?;
-        copy(pass, 1.0, &self.a(pass)?, &joined.narrow(0, outputs, self.ranks)?)?;
-        backend::zero(&joined.narrow(0, outputs + self.ranks, inner - outputs - self.ranks)?)?;
-        Ok(Some((joined_dy, joined)))
+        // A lies below W's rows of zeros, so `dy` must have columns for those.
+        let stored =
+            pass.place_adapters_in(self.declared.base)?.filter(|_| outputs == pass.value(self.declared.base).dims()[0]);
+        let Some([rows, ranks]) = self.beside(dy, stored.is_some())? else { return Ok(None) };
+        let values = if factor == 1.0 { ranks.clone() } else { pass.activation_like(&ranks)? };
+        let d_narrowed = self.narrowed_gradient_into(pass, factor, narrowed, &dy.values, values)?;
+        if factor != 1.0 {
+            copy(pass, factor.recip(), &d_narrowed.values, &ranks)?;
+        }
+        let inner = rows.dim(1)?;
+        if let Some(stored) = stored {
+            return Ok(Some((d_narrowed, Joined { rows, weight: stored.narrow(1, 0, self.inputs)? })));
+        }
+        let end = outputs + self.declared.ranks;
+        let weight = backend::empty_rows(inner, self.inputs, w.dtype(), w.device())?;
+        copy(pass, 1.0, w, &weight.narrow(0, 0, outputs)?)?;
+        copy(pass, 1.0, &self.a(pass)?, &weight.narrow(0, outputs, self.declared.ranks)?)?;
+        backend::zero(&weight.narrow(0, end, inner - end)?)?;
+        Ok(Some((d_narrowed, Joined { rows, weight })))
     }
 
-    /// The adapters' term in `width` columns, with the epilogue.
-    pub fn forward(&self, pass: &Pass, narrowed: &Tensor, width: usize, epilogue: Epilogue) -> Result<Tensor> {
-        let out = pass.activation(width)?;
-        thin(pass).widen(narrowed, &self.b_spans(pass, epilogue.scale, false)?, epilogue.plus, &out)?;
-        Ok(out)
+    /// `x A'`, and the adapters' term in `width` columns with the epilogue.
+    pub fn forward(&self, pass: &Pass, x: &Tensor, width: usize, epilogue: Epilogue) -> Result<(Tensor, Tensor)> {
+        let narrowed = self.narrowed(pass, &self.dropped(pass, x)?, None)?;
+        let term = pass.activation(width)?;
+        pass.thin().widen(&narrowed, &self.b_spans(pass, epilogue.scale, false)?, epilogue.plus, &term)?;
+        Ok((narrowed, term))
     }
 
     /// `narrowed` is the forward pass's, if that was kept.
@@ -237,12 +241,22 @@ impl Adapters {
         narrowed: Option<&Tensor>,
         dy: &Tensor,
     ) -> Result<NarrowedGradient> {
-        let values = pass.activation(self.ranks)?;
-        let narrowed = narrowed.filter(|_| thin(pass).reads_once(dy));
+        self.narrowed_gradient_into(pass, scale, narrowed, dy, pass.activation(self.declared.ranks)?)
+    }
+
+    fn narrowed_gradient_into(
+        &self,
+        pass: &Pass,
+        scale: f64,
+        narrowed: Option<&Tensor>,
+        dy: &Tensor,
+        values: Tensor,
+    ) -> Result<NarrowedGradient> {
+        let narrowed = narrowed.filter(|_| pass.thin().reads_once(dy));
         let spans = &self.b_spans(pass, scale, narrowed.is_some())?;
         match narrowed {
-            Some(narrow) => thin(pass).narrow_and_add_gradients(Sides { wide: dy, narrow, spans }, &values)?,
-            None => thin(pass).narrow(dy, spans, &values)?,
+            Some(narrow) => pass.thin().narrow_and_add_gradients(Sides { wide: dy, narrow, spans }, &values)?,
+            None => pass.thin().narrow(dy, spans, &values, None)?,
         }
         Ok(NarrowedGradient { values, includes_b: narrowed.is_some() })
     }
@@ -252,7 +266,7 @@ impl Adapters {
         let out = pass.activation(self.inputs)?;
         // The mask is not for `dx`, so with dropout it is added afterwards.
         let plus = dx.filter(|_| pass.dropout.is_none()).map(unscaled);
-        thin(pass).widen(&d_narrowed.values, &self.a_span(pass)?, plus, &out)?;
+        pass.thin().widen(&d_narrowed.values, &self.a_span(pass)?, plus, &out)?;
         let out = self.dropped(pass, &out)?;
         let Some(dx) = dx.filter(|_| pass.dropout.is_some()) else { return Ok(out) };
         let sum = pass.activation(self.inputs)?;
@@ -260,7 +274,7 @@ impl Adapters {
         Ok(sum)
     }
 
-    /// `x` is the input after dropout, and `narrowed` its `x A'`.
+    /// `x` is the input after dropout, and `narrowed` its `x A'`. The gradients are whole once the pass's queue is flushed.
     pub fn add_gradients(
         &self,
         pass: &Pass,
@@ -270,9 +284,7 @@ impl Adapters {
         d_narrowed: &NarrowedGradient,
     ) -> Result<()> {
         let of_b = if d_narrowed.includes_b { Vec::new() } else { self.b_spans(pass, scale, true)? };
-        thin(pass).add_gradients([
-            Sides { wide: x, narrow: &d_narrowed.values, spans: &self.trained_a_spans(pass)? },
-            Sides { wide: dy, narrow: narrowed, spans: &of_b },
-        ])
+        pass.adapter_gradients.add(pass.thin(), dy, narrowed, of_b)?;
+        pass.adapter_gradients.add(pass.thin(), x, &d_narrowed.values, self.trained_a_spans(pass)?)
     }
 }

@@ -54,7 +54,7 @@ impl Projection {
     pub fn new(scope: &mut Scope, inputs: usize, parts: &[(&'static str, usize)]) -> Self {
         let parts: Vec<_> = parts.iter().copied().filter(|&(_, outputs)| outputs > 0).collect();
         let weight = scope.projections(&parts, inputs);
-        let adapters = Adapters::declare(scope, inputs, &parts);
+        let adapters = Adapters::declare(scope, weight, inputs, &parts);
         Self { weight, inputs, adapters, parts, fp8_outputs: 0 }.with_gates(&[])
     }
 
@@ -109,6 +109,12 @@ impl Projection {
             Some(quantised) => quantised.expanded(pass.compute.dtype),
             None => Ok(pass.value(self.weight).clone()),
         }
+    }
+
+    /// W and its rows of zeros, if it is stored in the compute type and no adapter is to be added.
+    pub fn plain_matrix<'a>(&self, pass: &'a Pass) -> Option<&'a Tensor> {
+        let is_plain = self.adapters.is_none() && pass.parameters.views(self.weight).quantised.is_none();
+        is_plain.then(|| pass.value(self.weight))
     }
 
     /// `x W'`, and after it the few columns of zeros that make the product fast.
@@ -191,13 +197,11 @@ impl Projection {
         let Some(adapters) = self.adapters.as_ref().filter(|_| pass.has_adapters) else {
             return Ok((product(&x.values, weight, epilogue.plus)?, Saved::default()));
         };
-        let narrowed = adapters.narrowed(pass, &adapters.dropped(pass, &x.values)?)?;
-        let term;
-        let y = match adapters.join(pass, &x, &narrowed, weight)? {
-            Some((x, weight)) => product(&x, &weight, epilogue.plus)?,
+        let (narrowed, y) = match adapters.join(pass, &x, weight)? {
+            Some((narrowed, joined)) => (narrowed, product(&joined.rows, &joined.weight, epilogue.plus)?),
             None => {
-                term = adapters.forward(pass, &narrowed, width, epilogue)?;
-                product(&x.values, weight, Some(unscaled(&term)))?
+                let (narrowed, term) = adapters.forward(pass, &x.values, width, epilogue)?;
+                (narrowed, product(&x.values, weight, Some(unscaled(&term)))?)
             }
         };
         Ok((y, Saved { narrowed: Some(narrowed), weight_scale: None }))
@@ -211,10 +215,8 @@ impl Projection {
         width: usize,
         epilogue: Epilogue,
     ) -> Result<Option<(Tensor, Tensor)>> {
-        let Some(adapters) = self.adapters.as_ref().filter(|_| pass.has_adapters) else { return Ok(None) };
-        let narrowed = adapters.narrowed(pass, &adapters.dropped(pass, &x.values)?)?;
-        let term = adapters.forward(pass, &narrowed, width, epilogue)?;
-        Ok(Some((narrowed, term)))
+        let adapters = self.adapters.as_ref().filter(|_| pass.has_adapters);
+        adapters.map(|adapters| adapters.forward(pass, &x.values, width, epilogue)).transpose()
     }
 
     /// Goes back through a forward pass whose epilogue had `scale`. The input's gradient is added to `dx`, if there is
@@ -248,33 +250,34 @@ impl Projection {
             true => Forms { values: self.adapters.is_some(), fp8: Some(fp8::INPUT_AGAIN) },
             false => Forms::PLAIN,
         };
-        let adapted = match &self.adapters {
-            Some(adapters) => {
-                Some((adapters, adapters.narrowed_gradient(pass, scale, saved.narrowed.as_ref(), &dy.values)?))
-            }
-            None => None,
-        };
-        let mut transposed_dy = None;
-        let d_input = match &adapted {
-            _ if self.is_fp8(pass) => {
-                let rounded = dy.fp8(pass, fp8::gradient_form(self.is_trained(pass)))?;
-                transposed_dy = self.is_trained(pass).then(|| rounded.transposed()).transpose()?;
-                let term = adapted.as_ref().map(|(adapters, d_narrowed)| adapters.input_gradient(pass, d_narrowed, dx));
-                let term = term.transpose()?;
-                let weight = fp8::rounded_weight(pass, &weight, fp8::INPUT_AGAIN, saved.weight_scale)?;
-                let plus = term.as_ref().or(dx).map(unscaled);
-                let product = Fp8Gemm { a: &rounded.rows()?, b: &weight.transposed()?, alpha: scale, plus };
-                run(Product::Fp8(product), input_forms)?
-            }
-            None => run(Product::plain(pass, scale, [&dy.values, &weight], dx.map(unscaled)), input_forms)?,
-            Some((adapters, d_narrowed)) => match adapters.join_gradient(pass, scale, &dy, d_narrowed, &weight)? {
-                Some((dy, weight)) => run(Product::plain(pass, scale, [&dy, &weight], dx.map(unscaled)), input_forms)?,
+        let narrowed = saved.narrowed.as_ref();
+        let mut adapted = None;
+        let mut joined = None;
+        let mut term = None;
+        if let Some(adapters) = &self.adapters {
+            let found = (!self.is_fp8(pass)).then(|| adapters.join_gradient(pass, scale, narrowed, &dy, &weight));
+            let d_narrowed = if let Some((d_narrowed, factors)) = found.transpose()?.flatten() {
+                joined = Some(factors);
+                d_narrowed
+            } else {
+                let d_narrowed = adapters.narrowed_gradient(pass, scale, narrowed, &dy.values)?;
                 // Into a buffer of its own, since only such a product has its algorithm tuned.
-                None => {
-                    let term = &adapters.input_gradient(pass, d_narrowed, dx)?;
-                    run(Product::plain(pass, scale, [&dy.values, &weight], Some(unscaled(term))), input_forms)?
-                }
-            },
+                term = Some(adapters.input_gradient(pass, &d_narrowed, dx)?);
+                d_narrowed
+            };
+            adapted = Some((adapters, d_narrowed));
+        }
+        let plus = term.as_ref().or(dx).map(unscaled);
+        let mut transposed_dy = None;
+        let d_input = if self.is_fp8(pass) {
+            let rounded = dy.fp8(pass, fp8::gradient_form(self.is_trained(pass)))?;
+            transposed_dy = self.is_trained(pass).then(|| rounded.transposed()).transpose()?;
+            let weight = fp8::rounded_weight(pass, &weight, fp8::INPUT_AGAIN, saved.weight_scale)?;
+            let product = Fp8Gemm { a: &rounded.rows()?, b: &weight.transposed()?, alpha: scale, plus };
+            run(Product::Fp8(product), input_forms)?
+        } else {
+            let factors = joined.as_ref().map_or([&dy.values, &weight], |joined| [&joined.rows, &joined.weight]);
+            run(Product::plain(pass, scale, factors, plus), input_forms)?
         };
         let dy = input_forms.values.then_some(dy.values);
         let add_weight_gradients = Box::new(move |pass: &Pass, x: &Operand| {
@@ -285,7 +288,7 @@ impl Projection {
             }
             let Some(((adapters, d_narrowed), dy)) = adapted.zip(dy) else { return Ok(()) };
             let x = adapters.dropped(pass, &x.values)?;
-            let narrowed = saved.narrowed.map_or_else(|| adapters.narrowed(pass, &x), Ok)?;
+            let narrowed = saved.narrowed.map_or_else(|| adapters.narrowed(pass, &x, None), Ok)?;
             adapters.add_gradients(pass, scale, [&x, &narrowed], &dy, &d_narrowed)
         });
         Ok(PendingBackward { d_input, add_weight_gradients, input_forms })

@@ -4,10 +4,8 @@ use candle_core::{Device, Result, Tensor, bail};
 use hybrid_ops::kernels::Scaled;
 use hybrid_ops::kernels::fp8::{self, Form, Format, Fp8Matrix, Target};
 
+use crate::model::declaration::Adapted;
 use crate::model::pass::Pass;
-
-/// The most ranks of one projection that can be joined to its input.
-const ADAPTER_COLUMNS: usize = 128;
 
 /// An activation or its gradient, `[tokens, columns]`, laid out for the projection that will read it. Any tensor will
 /// do, but a kernel that writes into [`Self::empty`] or [`Self::in_forms`] saves the projection a pass over it.
@@ -52,7 +50,7 @@ impl Operand {
         if !pass.has_adapters {
             return pass.activation(columns).map(Self::from);
         }
-        let whole = pass.activation(columns + ADAPTER_COLUMNS)?;
+        let whole = pass.activation(columns + Adapted::MOST_JOINED)?;
         Ok(Self { values: whole.narrow(1, 0, columns)?, with_adapter_columns: Some(whole), fp8: None })
     }
 
@@ -87,7 +85,7 @@ impl Operand {
 
     /// The values with `extra` unwritten columns after each row, if it has the room.
     pub(super) fn widened(&self, extra: usize) -> Result<Option<Tensor>> {
-        let whole = self.with_adapter_columns.as_ref().filter(|_| extra <= ADAPTER_COLUMNS);
+        let whole = self.with_adapter_columns.as_ref().filter(|_| extra <= Adapted::MOST_JOINED);
         whole.map(|whole| whole.narrow(1, 0, self.values.dim(1)? + extra)).transpose()
     }
 }

@@ -164,6 +164,9 @@ impl<'a> Estimator<'a> {
             beside_head = 2.0 * stream + self.teacher.as_ref().map_or(0.0, |teacher| teacher.forward(pass));
         }
         let mut bytes = self.footprint.training(pass, self.lowest_trained, beside_head);
+        if self.target.kind == DeviceKind::Cuda {
+            bytes = bytes.max(self.footprint.training_in_chunks(pass, self.lowest_trained, beside_head));
+        }
         let validation = PassShape { tokens: self.workload.longest_valid_row as f64, ..*pass };
         let teacher = self.teacher.as_ref().map_or(0.0, |teacher| teacher.forward(&validation));
         bytes = bytes.max(self.footprint.forward(&validation) + teacher);

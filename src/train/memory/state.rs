@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use super::plan::{Given, Placement};
 use super::workload::{DeviceKind, Target, WIDE_BYTES, Workload, quantization};
 use crate::error::{Result, bad_input};
+use crate::model::compute_choice::Precision;
 use crate::model::spec::Quantization;
 use crate::model::{Network, ParameterInfo, Role};
 use crate::train::optimizer::{STAGES, STRETCH, method_for};
@@ -20,6 +21,8 @@ pub(super) struct StateSizes {
     pub flat_elements: f64,
     /// The other weights on the device, a teacher's too.
     frozen: f64,
+    /// What those hold for their adapters, unless they are sharded.
+    room_for_adapters: f64,
     /// The f32 copies of frozen matrices that a run without adapters keeps on the host, to save them.
     exact_copies: f64,
     /// The largest tensor that goes through the host in f32: to be saved, or as a base's token table is read.
@@ -86,11 +89,14 @@ impl StateSizes {
         let passes_the_host =
             |info: &&ParameterInfo| spec.lora.is_none() || config.model.from.is_some() || info.role == Role::Adapter;
         let passing = network.parameters().iter().filter(passes_the_host).map(ParameterInfo::elements).max();
+        let joins_in_place = target.kind == DeviceKind::Cuda && config.train.precision != Precision::Fp8;
+        let room = network.room_for_adapters(|parts| !workload.is_flat(parts) && quantization(spec).is_none());
         let mut sizes = Self {
             target,
             ranks: workload.ranks as f64,
             flat_elements: flat().map(elements).sum(),
             frozen: frozen().map(read).sum(),
+            room_for_adapters: if joins_in_place { target.activation_bytes * room as f64 } else { 0.0 },
             exact_copies: WIDE_BYTES
                 * frozen().filter(|parts| has_exact_copies && parts[0].is_matrix).map(elements).sum::<f64>(),
             passing: WIDE_BYTES * passing.unwrap_or(0) as f64,
@@ -141,7 +147,7 @@ impl StateSizes {
         StateBytes {
             device: always + masters + optimizer - copied
                 + copied * staged_elements / own_elements
-                + if shard { self.gathered } else { 0.0 },
+                + if shard { self.gathered } else { self.room_for_adapters },
             host: copied + share * self.exact_copies,
             host_passing: self.passing,
             update_scratch: self.update_scratch,

@@ -2,6 +2,7 @@
 //!
 //! `out = first_factor * first + second_factor * second`, all `[N, C]`.
 
+mod copies;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -10,6 +11,7 @@ mod reference;
 
 use candle_core::{Result, Tensor};
 
+pub use self::copies::{Copies, ScaledCopy};
 use super::check::Check;
 use super::{Kernels, Scaled};
 

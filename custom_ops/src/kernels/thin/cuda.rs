@@ -1,15 +1,16 @@
-//! Each function returns false, and does nothing, for arguments that the kernels do not take. That depends on the shapes
-//! and the layouts alone, so runs repeat.
+//! Each function says what the kernels did not take, and leaves that alone. It depends on the shapes and the layouts alone,
+//! so runs repeat.
 
 use candle_core::{DType, Result, Tensor};
 
-use super::{Sides, Span};
+use super::{FEW_TOKENS, Sides, Span};
 use crate::backend::cuda::{Gpu, Launch, Pointer, Rows};
 use crate::backend::empty;
 use crate::kernels::Scaled;
 
 /// As in `fragments.cuh` and `thin.cu`.
 const MAX_SPANS: usize = 8;
+const MAX_GRADIENTS: usize = 16;
 const TOKENS: usize = 16;
 const RANKS: usize = 16;
 const SLAB: usize = 32;
@@ -17,8 +18,6 @@ const WARPS: usize = 8;
 const NARROW_WARPS: usize = 16;
 const STRIP: usize = 2 * SLAB * WARPS;
 
-/// Up to here a wide matrix stays in the cache, and one block may take a whole sum.
-pub(super) const FEW_TOKENS: usize = 2048;
 /// The ranges of tokens are cut to give about this many blocks.
 const BLOCKS: usize = 1024;
 
@@ -28,8 +27,8 @@ const BLOCKS: usize = 1024;
 struct KernelSpan {
     matrix: Rows,
     gradient: Rows,
-    /// begin, end, first_rank, ranks, by_rank, pair
-    sizes: [i32; 6],
+    /// begin, end, first_rank, ranks, by_rank
+    sizes: [i32; 5],
     scale: f32,
     is_first: i32,
 }
@@ -38,10 +37,11 @@ struct KernelSpan {
 #[repr(C)]
 struct Arguments {
     spans: [KernelSpan; MAX_SPANS],
-    wide: [Rows; 2],
-    narrow: [Rows; 2],
+    wide: Rows,
+    narrow: Rows,
     plus: Rows,
     out: Rows,
+    copy: Rows,
     narrowed_partials: Pointer,
     gradient_partials: Pointer,
     span_count: i32,
@@ -50,6 +50,16 @@ struct Arguments {
     range: i32,
     strips: i32,
     plus_factor: f32,
+}
+
+#[derive(Default)]
+#[repr(C)]
+struct Gradients {
+    spans: [KernelSpan; MAX_GRADIENTS],
+    wide: [Rows; MAX_GRADIENTS],
+    narrow: [Rows; MAX_GRADIENTS],
+    span_count: i32,
+    tokens: i32,
 }
 
 pub(super) fn takes(wide: &Tensor) -> bool {
@@ -74,43 +84,34 @@ fn parts(span: &Span, columns: usize) -> usize {
 }
 
 impl Arguments {
-    /// With those spans of `all` that are `wanted`.
-    fn of(all: &[Sides], wanted: impl Fn(&Span) -> bool) -> Result<Option<Self>> {
-        let mut arguments = Self { tokens: all[0].wide.dim(0)? as i32, ..Self::default() };
-        for (pair, sides) in all.iter().enumerate() {
-            if !takes(sides.wide) {
-                return Ok(None);
-            }
-            [arguments.wide[pair], arguments.narrow[pair]] = Rows::of_each([Some(sides.wide), Some(sides.narrow)])?;
-            if !(arguments.wide[pair].is_aligned(2) && has_quads(arguments.narrow[pair])) {
-                return Ok(None);
-            }
-            for (index, span) in sides.spans.iter().enumerate().filter(|(_, span)| wanted(span)) {
-                let place = arguments.spans.get_mut(arguments.span_count as usize);
-                let Some((place, own)) = place.zip(KernelSpan::of(span, pair, sides.is_first(index))?) else {
-                    return Ok(None);
-                };
-                *place = own;
-                arguments.span_count += 1;
-            }
+    fn of(sides: Sides) -> Result<Option<Self>> {
+        if !takes(sides.wide) || sides.spans.len() > MAX_SPANS {
+            return Ok(None);
         }
-        Ok(Some(arguments))
+        let [wide, narrow] = Rows::of_each([Some(sides.wide), Some(sides.narrow)])?;
+        let tokens = sides.wide.dim(0)? as i32;
+        let mut arguments = Self { wide, narrow, span_count: sides.spans.len() as i32, tokens, ..Self::default() };
+        for (index, span) in sides.spans.iter().enumerate() {
+            let Some(own) = KernelSpan::of(span, sides.is_first(index))? else { return Ok(None) };
+            arguments.spans[index] = own;
+        }
+        Ok((wide.is_aligned(2) && has_quads(narrow)).then_some(arguments))
     }
 
     /// The tokens of a block, in a grid that is `across` blocks wide.
     fn range(&self, across: usize, shortest: usize) -> usize {
         (self.tokens as usize * across / BLOCKS).next_multiple_of(2 * TOKENS).max(shortest)
     }
+}
 
-    fn launch(&self, kernel: &str, [x, y]: [usize; 2], warps: usize, like: &Tensor) -> Result<bool> {
-        let launch = Launch { module: "thin", kernel, grid: [x, y, 1], threads: 32 * warps, shared_bytes: 0 };
-        // SAFETY: `Sides::check` saw that the spans lie inside, and `Self::of` that every wide access is aligned.
-        unsafe { Gpu::of(like.device())?.launch(launch, self) }.map(|()| true)
-    }
+fn launch<P>(kernel: &str, [x, y]: [usize; 2], warps: usize, like: &Tensor, arguments: &P) -> Result<bool> {
+    let launch = Launch { module: "thin", kernel, grid: [x, y, 1], threads: 32 * warps, shared_bytes: 0 };
+    // SAFETY: `Sides::check` saw that the spans lie inside, and `Arguments::of` that every wide access is aligned.
+    unsafe { Gpu::of(like.device())?.launch(launch, arguments) }.map(|()| true)
 }
 
 impl KernelSpan {
-    fn of(span: &Span, pair: usize, is_first: bool) -> Result<Option<Self>> {
+    fn of(span: &Span, is_first: bool) -> Result<Option<Self>> {
         let Span { columns, ranks, .. } = span;
         let by_rank = span.is_by_rank();
         let gradient =
@@ -123,25 +124,25 @@ impl KernelSpan {
         Ok((is_aligned && (ranks.start | ranks.end).is_multiple_of(4)).then(|| Self {
             matrix,
             gradient,
-            sizes: [columns.start, columns.end, ranks.start, ranks.len(), by_rank.into(), pair].map(|size| size as i32),
+            sizes: [columns.start, columns.end, ranks.start, ranks.len(), by_rank.into()].map(|size| size as i32),
             scale: span.scale as f32,
             is_first: is_first.into(),
         }))
     }
 }
 
-pub(super) fn narrow(sides: Sides) -> Result<bool> {
+pub(super) fn narrow(sides: Sides, copy: Option<&Tensor>) -> Result<bool> {
     let tokens = sides.wide.dim(0)?;
-    let Some(arguments) = Arguments::of(&[sides], |_| true)?.filter(|_| tokens <= FEW_TOKENS) else {
+    let Some(arguments) = Arguments::of(sides)?.filter(|_| tokens <= FEW_TOKENS) else {
         return Ok(false);
     };
     let chunks = sides.firsts().map(|span| span.ranks.len().div_ceil(RANKS)).sum();
-    let arguments = Arguments { out: arguments.narrow[0], ..arguments };
-    arguments.launch("thin_narrow", [tokens.div_ceil(TOKENS), chunks], NARROW_WARPS, sides.wide)
+    let arguments = Arguments { out: arguments.narrow, copy: Rows::of(copy)?, ..arguments };
+    launch("thin_narrow", [tokens.div_ceil(TOKENS), chunks], NARROW_WARPS, sides.wide, &arguments)
 }
 
 pub(super) fn widen(sides: Sides, plus: Option<Scaled>) -> Result<bool> {
-    let Some(arguments) = Arguments::of(&[sides], |_| true)? else { return Ok(false) };
+    let Some(arguments) = Arguments::of(sides)? else { return Ok(false) };
     let added = Rows::of(plus.map(|plus| plus.tensor))?;
     if !added.is_aligned(2) {
         return Ok(false);
@@ -150,27 +151,45 @@ pub(super) fn widen(sides: Sides, plus: Option<Scaled>) -> Result<bool> {
     let across = columns.div_ceil(WARPS * SLAB);
     let range = arguments.range(across, 2 * TOKENS);
     let arguments = Arguments {
-        out: arguments.wide[0],
+        out: arguments.wide,
         plus: added,
         plus_factor: plus.map_or(0.0, |plus| plus.factor as f32),
         columns: columns as i32,
         range: range as i32,
         ..arguments
     };
-    arguments.launch("thin_widen", [tokens.div_ceil(range), across], WARPS, sides.wide)
+    launch("thin_widen", [tokens.div_ceil(range), across], WARPS, sides.wide, &arguments)
 }
 
-pub(super) fn add_gradients(both: [Sides; 2]) -> Result<bool> {
-    let is_trained = |span: &Span| span.gradient.is_some();
-    let are_few = both[0].wide.dim(0)? <= FEW_TOKENS;
-    let Some(arguments) = Arguments::of(&both, is_trained)?.filter(|_| are_few) else { return Ok(false) };
-    let trained = both.iter().flat_map(|sides| sides.spans).filter(|span| is_trained(span));
-    arguments.launch("thin_gradients", [trained.map(|span| parts(span, SLAB)).sum(), 1], WARPS, both[0].wide)
+/// `all` have the same tokens, and are not empty. Gives those that the kernel does not take.
+pub(super) fn add_gradients<'a>(all: &[Sides<'a>]) -> Result<Vec<Sides<'a>>> {
+    let tokens = all[0].wide.dim(0)?;
+    let mut trained = Vec::new();
+    let mut refused = Vec::new();
+    for &sides in all {
+        let Some(Arguments { spans, wide, narrow, .. }) = Arguments::of(sides)?.filter(|_| tokens <= FEW_TOKENS) else {
+            refused.push(sides);
+            continue;
+        };
+        let own = sides.spans.iter().zip(spans).filter(|(span, _)| span.gradient.is_some());
+        trained.extend(own.map(|(span, own)| (parts(span, SLAB), own, wide, narrow)));
+    }
+    for spans in trained.chunks(MAX_GRADIENTS) {
+        let mut arguments = Gradients { span_count: spans.len() as i32, tokens: tokens as i32, ..Default::default() };
+        for (index, &(_, span, wide, narrow)) in spans.iter().enumerate() {
+            arguments.spans[index] = span;
+            arguments.wide[index] = wide;
+            arguments.narrow[index] = narrow;
+        }
+        let blocks = spans.iter().map(|&(blocks, ..)| blocks).sum();
+        launch("thin_gradients", [blocks, 1], WARPS, all[0].wide, &arguments)?;
+    }
+    Ok(refused)
 }
 
 pub(super) fn narrow_and_add_gradients(sides: Sides, out: &Tensor) -> Result<bool> {
     let are_by_column = !sides.spans.iter().any(Span::is_by_rank);
-    let Some(arguments) = Arguments::of(&[sides], |_| true)?.filter(|_| are_by_column) else { return Ok(false) };
+    let Some(arguments) = Arguments::of(sides)?.filter(|_| are_by_column) else { return Ok(false) };
     let (tokens, columns) = out.dims2()?;
     let strips = sides.spans.iter().map(|span| parts(span, STRIP)).sum();
     // A block's part of the gradient is as large as 32 of its rows.
@@ -187,6 +206,6 @@ pub(super) fn narrow_and_add_gradients(sides: Sides, out: &Tensor) -> Result<boo
         strips: strips as i32,
         ..arguments
     };
-    arguments.launch("thin_both", [strips, ranges], WARPS, out)?;
-    arguments.launch("thin_finish", [(strips * STRIP * RANKS + tokens * columns).div_ceil(32 * WARPS), 1], WARPS, out)
+    launch("thin_both", [strips, ranges], WARPS, out, &arguments)?;
+    launch("thin_finish", [(strips * STRIP * RANKS + tokens * columns).div_ceil(32 * WARPS), 1], WARPS, out, &arguments)
 }

@@ -47,7 +47,6 @@ struct Span {
     Rows<float> gradient;
     int begin, end, first_rank, ranks;
     int by_rank;  // Whether the matrix and its gradient are stored as [ranks, columns], and not as [columns, ranks].
-    int pair;     // Which of the wide and the narrow matrices it joins.
     float scale;
     int is_first;  // Whether no earlier span has its ranks.
 

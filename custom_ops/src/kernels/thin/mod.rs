@@ -13,15 +13,21 @@
 mod composed;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod queue;
 
 use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
+pub use self::queue::GradientQueue;
 use super::check::{Check, has_contiguous_rows};
 #[cfg(doc)]
 use super::gemm::Gemm;
+use super::sum::Sum;
 use super::{Kernels, Scaled, wide};
+
+/// Up to here a wide matrix stays in the cache, and one block may take a whole sum.
+const FEW_TOKENS: usize = 2048;
 
 /// Neighbouring columns of a wide matrix, and the columns of a narrow one that they meet.
 pub struct Span {
@@ -84,9 +90,10 @@ impl Sides<'_> {
     }
 
     /// For an op that writes `narrow`.
-    fn check_covered(&self) -> Result<()> {
+    fn check_covered(&self) -> Result<Check<'_>> {
         let ranks: usize = self.firsts().map(|span| span.ranks.len()).sum();
-        self.check()?.that(ranks == self.narrow.dim(1)?, "the spans must cover every rank")
+        let check = self.check()?;
+        check.that(ranks == self.narrow.dim(1)?, "the spans must cover every rank").map(|()| check)
     }
 
     /// Whether no earlier span has the ranks of this one.
@@ -107,11 +114,14 @@ impl Span {
 }
 
 impl Thin {
-    pub fn narrow(self, wide: &Tensor, spans: &[Span], out: &Tensor) -> Result<()> {
+    /// `copy` gets the same values as `out`.
+    pub fn narrow(self, wide: &Tensor, spans: &[Span], out: &Tensor, copy: Option<&Tensor>) -> Result<()> {
         let sides = Sides { wide, narrow: out, spans };
-        sides.check_covered()?;
-        try_cuda!(self, narrow(sides));
-        composed::narrow(self, sides)
+        sides.check_covered()?.activation("copy", copy, out.dim(1)?)?;
+        try_cuda!(self, narrow(sides, copy));
+        composed::narrow(self, sides)?;
+        let again = Sum { first: Scaled { factor: 1.0, tensor: out }, second: None };
+        copy.map_or(Ok(()), |copy| again.run(self.kernels, copy))
     }
 
     /// The spans are in column order, and the columns of none get only `plus`.
@@ -125,26 +135,24 @@ impl Thin {
         composed::widen(self, sides, plus)
     }
 
-    /// Those of A and of B together. The gradients overlap nothing.
-    pub fn add_gradients(self, both: [Sides; 2]) -> Result<()> {
-        let tokens = both[0].check()?.tokens;
-        let check = both[1].check()?;
-        check.matches(
-            "the first wide matrix",
-            both[0].wide,
-            &[check.tokens, both[0].wide.dim(1)?],
-            both[1].wide.dtype(),
-        )?;
-        check.that(tokens > 0, "a product must not be empty")?;
-        try_cuda!(self, add_gradients(both));
-        both.into_iter().try_for_each(|sides| composed::add_gradients(self, sides))
+    /// Of any number of projections over the same tokens. The gradients overlap nothing.
+    pub fn add_gradients(self, all: &[Sides]) -> Result<()> {
+        let Some(first) = all.first() else { return Ok(()) };
+        let check = first.check()?;
+        check.that(check.tokens > 0, "a product must not be empty")?;
+        for sides in &all[1..] {
+            check.activation("another wide matrix", sides.wide, sides.check()?.columns)?;
+        }
+        #[cfg(feature = "cuda")]
+        let all = &if self.kernels == Kernels::Fused { cuda::add_gradients(all)? } else { all.to_vec() };
+        all.iter().try_for_each(|&sides| composed::add_gradients(self, sides))
     }
 
     /// Whether [`Self::narrow_and_add_gradients`] saves time, by reading so large a matrix once.
     pub fn reads_once(self, wide: &Tensor) -> bool {
         #[cfg(feature = "cuda")]
         if self.kernels == Kernels::Fused && cuda::takes(wide) {
-            return wide.dims()[0] > cuda::FEW_TOKENS;
+            return wide.dims()[0] > FEW_TOKENS;
         }
         let _ = wide;
         false

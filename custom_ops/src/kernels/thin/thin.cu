@@ -7,14 +7,15 @@
 // cuda.rs repeats these.
 constexpr int WARPS = 8;
 constexpr int NARROW_WARPS = 16;
+constexpr int MAX_GRADIENTS = 16;
 constexpr int STRIP = 2 * SLAB * WARPS;
 // The loads of a tile or a slab that a warp starts before it waits for any.
 constexpr int DEPTH = 4;
 
 struct Arguments {
     Span spans[MAX_SPANS];
-    Rows<const bf16> wide[2], narrow[2], plus;  // `plus` may be null
-    Rows<bf16> out;
+    Rows<const bf16> wide, narrow, plus;  // `plus` may be null
+    Rows<bf16> out, copy;                 // as may `copy`, which `thin_narrow` writes like `out`
     // For `thin_both`: [strips, tokens, RANKS] and [ranges of tokens, strips, STRIP, RANKS].
     float *narrowed_partials, *gradient_partials;
     int span_count, tokens, columns;
@@ -27,8 +28,8 @@ struct Arguments {
 struct Part {
     int span = 0, index;
 
-    template <typename Count>
-    __device__ Part(const Arguments& a, int number, Count count) : index(number) {
+    template <typename Spans, typename Count>
+    __device__ Part(const Spans& a, int number, Count count) : index(number) {
         for (; span + 1 < a.span_count && index >= count(a.spans[span]); ++span) index -= count(a.spans[span]);
     }
 };
@@ -40,7 +41,7 @@ __device__ void add_span(float (&sums)[2][4], const Arguments& a, const Span& sp
         Blocks wide[DEPTH], matrix[DEPTH];
         UNROLLED(s, DEPTH) {
             int column = first + s * NARROW_WARPS * SLAB;
-            wide[s] = load_wide(a.wide[0], token, a.tokens, column, span.end);
+            wide[s] = load_wide(a.wide, token, a.tokens, column, span.end);
             matrix[s] = span.load<BY_RANK>(rank, column);
         }
         UNROLLED(s, DEPTH) add_narrowed(own, wide[s], BY_RANK ? matrix[s] : matrix[s].transposed());
@@ -72,6 +73,7 @@ extern "C" __global__ void __launch_bounds__(NARROW_WARPS * WARP, 1) thin_narrow
     float total = 0;
     UNROLLED(warp, NARROW_WARPS) total += reinterpret_cast<const float*>(of_warp[warp])[threadIdx.x];
     a.out[token][first.first_rank + rank] = bf16(total);
+    if (a.copy) a.copy[token][first.first_rank + rank] = bf16(total);
 }
 
 // The grid is (ranges of tokens, sets of slabs). A warp takes a slab, two tiles of tokens at a time.
@@ -93,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP, 2) thin_widen(const _
 #pragma unroll 2
             for (int rank = 0; rank < span.ranks; rank += RANKS) {
                 Narrow narrow[TILES];
-                UNROLLED(n, TILES) narrow[n] = Narrow(a.narrow[0], token + n * TOKENS, end, span, rank);
+                UNROLLED(n, TILES) narrow[n] = Narrow(a.narrow, token + n * TOKENS, end, span, rank);
                 Blocks matrix = span.by_rank ? span.load<true>(rank, column).transposed() : span.load<false>(rank, column);
                 UNROLLED(n, TILES) UNROLLED(j, 4) mma_bf16(own[n][j], narrow[n].at, matrix.at[0][j], matrix.at[1][j]);
             }
@@ -112,8 +114,15 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP, 2) thin_widen(const _
     }
 }
 
+// The spans may be of several projections, so each has its own two sides.
+struct Gradients {
+    Span spans[MAX_GRADIENTS];
+    Rows<const bf16> wide[MAX_GRADIENTS], narrow[MAX_GRADIENTS];
+    int span_count, tokens;
+};
+
 // A block takes one slab and one chunk of ranks. The warps take turns at the tiles of tokens.
-extern "C" __global__ void __launch_bounds__(WARPS * WARP, 2) thin_gradients(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(WARPS * WARP, 3) thin_gradients(const __grid_constant__ Gradients a) {
     Part part(a, blockIdx.x, [](const Span& span) { return span.strips(SLAB) * span.chunks(); });
     const Span& span = a.spans[part.span];
     int column = span.first_column() + part.index / span.chunks() * SLAB, rank = part.index % span.chunks() * RANKS;
@@ -126,8 +135,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP, 2) thin_gradients(con
         Narrow narrow[DEPTH];
         UNROLLED(n, DEPTH) {
             int token = first + n * WARPS * TOKENS;
-            wide[n] = load_wide(a.wide[span.pair], token, a.tokens, column, span.end);
-            narrow[n] = Narrow(a.narrow[span.pair], token, a.tokens, span, rank);
+            wide[n] = load_wide(a.wide[part.span], token, a.tokens, column, span.end);
+            narrow[n] = Narrow(a.narrow[part.span], token, a.tokens, span, rank);
         }
         UNROLLED(n, DEPTH) add_outer(sums, narrow[n], wide[n]);
     }
@@ -161,8 +170,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP, 2) thin_both(const __
     Narrow narrow[TILES];
     auto load = [&](int token) {
         UNROLLED(n, TILES) {
-            UNROLLED(s, 2) wide[n][s] = load_wide(a.wide[0], token + n * TOKENS, end, column + s * SLAB, span.end);
-            narrow[n] = Narrow(a.narrow[0], token + n * TOKENS, end, span, rank);
+            UNROLLED(s, 2) wide[n][s] = load_wide(a.wide, token + n * TOKENS, end, column + s * SLAB, span.end);
+            narrow[n] = Narrow(a.narrow, token + n * TOKENS, end, span, rank);
         }
     };
     load(begin);
