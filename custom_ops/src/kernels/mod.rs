@@ -48,6 +48,7 @@ pub mod attention;
 mod check;
 mod clip;
 pub mod conv;
+pub mod copies;
 pub mod cross_entropy;
 pub mod differential;
 pub mod draw;

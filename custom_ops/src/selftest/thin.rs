@@ -7,7 +7,7 @@ use candle_core::Result;
 use super::case::Role::{Constant, Output, Updated};
 use super::case::{Buffers, Case, Slot};
 use crate::kernels::Scaled;
-use crate::kernels::sum::{Copies, ScaledCopy};
+use crate::kernels::copies::{Copies, ScaledCopy};
 use crate::kernels::thin::{GradientQueue, Sides, Span, Thin};
 
 /// For each span, its columns and which adapter it belongs to.

@@ -9,7 +9,7 @@
 
 use candle_core::{Result, Tensor};
 use hybrid_ops::backend;
-use hybrid_ops::kernels::sum::{Copies, ScaledCopy};
+use hybrid_ops::kernels::copies::{Copies, ScaledCopy};
 
 use super::stack::{Stack, WeightViews};
 use crate::model::compute::Compute;

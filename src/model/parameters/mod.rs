@@ -17,7 +17,7 @@ mod whole;
 use std::sync::Arc;
 
 use candle_core::Tensor;
-use hybrid_ops::kernels::sum::Copies;
+use hybrid_ops::kernels::copies::Copies;
 
 pub(crate) use self::flat::{ALIGNMENT, FlatBuffers, Values};
 pub(super) use self::joined::joined_dims;

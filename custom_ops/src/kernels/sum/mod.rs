@@ -2,7 +2,6 @@
 //!
 //! `out = first_factor * first + second_factor * second`, all `[N, C]`.
 
-mod copies;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -11,7 +10,6 @@ mod reference;
 
 use candle_core::{Result, Tensor};
 
-pub use self::copies::{Copies, ScaledCopy};
 use super::check::Check;
 use super::{Kernels, Scaled};
 

@@ -1,12 +1,17 @@
 //! Many small copies that are made again and again, in one launch on CUDA.
 
+#[cfg(feature = "cuda")]
+mod cuda;
+
 use candle_core::{Result, Tensor};
 
-use super::Sum;
+use super::check::Check;
+use super::sum::Sum;
+use super::{Kernels, Scaled};
+#[cfg(feature = "cuda")]
+use super::{Route, route};
 #[cfg(feature = "cuda")]
 use crate::indices::DeviceTables;
-use crate::kernels::check::Check;
-use crate::kernels::{Kernels, Scaled};
 
 /// `to = factor * from`, both `[N, C]`.
 pub struct ScaledCopy {
@@ -18,9 +23,9 @@ pub struct ScaledCopy {
 /// No copy writes what another reads or writes.
 #[derive(Default)]
 pub struct Copies {
-    pub(super) all: Vec<ScaledCopy>,
+    all: Vec<ScaledCopy>,
     #[cfg(feature = "cuda")]
-    pub(super) tables: DeviceTables,
+    tables: DeviceTables,
 }
 
 impl Copies {
@@ -42,9 +47,9 @@ impl Copies {
     pub fn run(&self, kernels: Kernels) -> Result<()> {
         #[cfg(feature = "cuda")]
         if let Some(first) = self.all.first()
-            && matches!(crate::kernels::route(kernels, &first.to), crate::kernels::Route::Cuda)
+            && matches!(route(kernels, &first.to), Route::Cuda)
         {
-            return super::cuda::copy_all(self, &first.to);
+            return cuda::run(self, &first.to);
         }
         self.all.iter().try_for_each(|ScaledCopy { from, factor, to }| {
             Sum { first: Scaled { factor: *factor, tensor: from }, second: None }.run(kernels, to)
