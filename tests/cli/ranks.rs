@@ -176,14 +176,21 @@ fn sharded_ranks_answer_as_one_process_does(engine: Engine) {
     let row =
         |n: usize| format!("{{\"prompt\": \"{}\", \"completion\": \"{}\"}}\n", "a".repeat(n), "b".repeat(n % 3 + 1));
     sandbox.write("valid.jsonl", (1..8).map(row).collect::<String>());
-    let flags = "--set data={seq_len=48,train='valid.jsonl',packing='in_order'} --set train={steps=24,eval_every=12} \
-                 --set optimizer.lr=0.03 --set answers={batch=2,max_tokens=4}";
+    let flags = "--set data={seq_len=48,train='valid.jsonl'} --set answers={batch=2,max_tokens=4}";
+    // Learning the answers magnifies any rounding 10,000 times, so both sides start from one run that has done so.
+    engine.run(
+        &sandbox,
+        1,
+        &format!("--out learnt {flags} --set train={{steps=60,eval_every=60}} --set optimizer.lr=0.01"),
+    );
+    let flags = format!("{flags} --set train={{branch_from='learnt',steps=62,eval_every=1}} --set optimizer.lr=1e-3");
     engine.run(&sandbox, 1, &format!("--out one {flags}"));
     engine.run(&sandbox, 3, &format!("--out run {flags}"));
+    assert!(sandbox.column("one", "answer_accuracy").last() > Some(&0.0));
     for field in ["answer_accuracy", "answers_cut_off"] {
         assert_eq!(sandbox.column("run", field), sandbox.column("one", field));
     }
-    assert_same_within(&sandbox, "run", "one", 1e-2);
+    assert_same_within(&sandbox, "run", "one", 1e-4);
 }
 
 /// The rank that is killed has the last pieces of the checkpoint, of which the leader has begun to write the first.
