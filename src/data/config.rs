@@ -16,6 +16,7 @@ use crate::error::Result;
 
 /// The rows of a run whose config leaves `seq_len` out, but for its longer chats.
 pub(crate) const USUAL_SEQ_LEN: usize = 512;
+const SMALL_STEP_TOKENS: usize = 2048;
 
 #[serde_inline_default]
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -47,7 +48,7 @@ pub(crate) struct DataConfig {
     /// false puts one document in each row.
     #[serde_inline_default(true)]
     pub pack: bool,
-    /// Which [chats share a row](chats.md#packing). Default: `"best_fit"`, or `"in_order"` with `shuffle = false`.
+    /// Which [chats share a row](chats.md#packing). Default: `"best_fit"` for shuffled steps of under 2,048 tokens, else `"in_order"`.
     #[schemars(default, with = "Packing")]
     pub packing: Option<Packing>,
     /// A new order of rows in each epoch.
@@ -212,13 +213,16 @@ impl DataConfig {
         self.seq_len.unwrap_or(USUAL_SEQ_LEN)
     }
 
-    pub(crate) fn packing(&self) -> Packing {
-        self.packing.unwrap_or(self.default_packing())
+    /// For steps of `batch_size` rows.
+    pub(crate) fn packing(&self, batch_size: usize) -> Packing {
+        self.packing.unwrap_or(self.default_packing(batch_size))
     }
 
-    /// Whoever turns `shuffle` off asks for the order of the files.
-    pub(crate) fn default_packing(&self) -> Packing {
-        if self.shuffle { Packing::BestFit } else { Packing::InOrder }
+    /// Fuller rows save time only where a step takes as long however full it is. Elsewhere they would just leave a short
+    /// tune fewer steps to learn in. And whoever turns `shuffle` off asks for the order of the files.
+    pub(crate) fn default_packing(&self, batch_size: usize) -> Packing {
+        let is_small = batch_size.saturating_mul(self.seq_len()) < SMALL_STEP_TOKENS;
+        if is_small && self.shuffle { Packing::BestFit } else { Packing::InOrder }
     }
 
     /// The inputs of a full row. Each side of a pair may have `seq_len`.

@@ -10,7 +10,7 @@ use super::rows::{Rows, Truncation};
 use super::tasks::TaskRows;
 use super::{Corpus, Fingerprint, HeldOutData, Mixture, Reading, Source, TaskExamples, Tokenizer};
 use crate::console::{Quiet, counted, grouped, note, warning};
-use crate::data::config::{DataConfig, DataSource, HeldOut, Validation};
+use crate::data::config::{DataConfig, DataSource, HeldOut, Packing, Validation};
 use crate::error::{Result, bad_input};
 
 pub(crate) struct Dataset {
@@ -35,13 +35,14 @@ pub(super) struct TrainingFiles {
     pub validated: Vec<PathBuf>,
 }
 
-/// What the model of a run asks of its data.
+/// What a run and its model ask of the data.
 #[derive(Clone, Copy, serde::Serialize)]
 pub(crate) struct DataShape {
     /// Every id must be below it.
     pub vocab_size: usize,
     pub train: Lengths,
     pub valid: Lengths,
+    pub packing: Packing,
 }
 
 const LENGTH_KEY: &str = "`data.seq_len`";
@@ -125,7 +126,7 @@ impl Dataset {
                 cuts_chats |= fit.dropped_targets > 0;
                 packs_chats |= config.pack;
             }
-            weighted.push((Source::Files(rows_of(corpus, config, shape.train)?), source.weight));
+            weighted.push((Source::Files(rows_of(corpus, config.pack, shape)?), source.weight));
         }
 
         let valid = match (&config.valid, config.valid_fraction) {
@@ -243,10 +244,11 @@ fn hold_out(corpus: &mut Corpus, fraction: f64) -> Result<Corpus> {
     Ok(held_out)
 }
 
-fn rows_of(corpus: Corpus, config: &DataConfig, lengths: Lengths) -> Result<Rows> {
+fn rows_of(corpus: Corpus, pack: bool, shape: DataShape) -> Result<Rows> {
+    let lengths = shape.train;
     let seq_len = lengths.text;
-    let rows = match config.pack {
-        true if corpus.has_masks() => Rows::packed_with_chats(corpus, lengths, config.packing())?,
+    let rows = match pack {
+        true if corpus.has_masks() => Rows::packed_with_chats(corpus, lengths, shape.packing)?,
         true => Rows::packed(corpus, seq_len),
         false => Rows::truncated(corpus, lengths)?,
     };

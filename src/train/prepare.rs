@@ -219,6 +219,6 @@ fn load_data(
         config.data.seq_len = Some(config.data.seq_len());
     }
     // Where it does nothing it must not tell runs apart, nor hold a resume to anything.
-    config.data.packing = dataset.packs_chats.then_some(config.data.packing());
+    config.data.packing = dataset.packs_chats.then_some(config.packing());
     Ok((dataset, estimate))
 }

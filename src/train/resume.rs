@@ -104,7 +104,7 @@ pub(super) fn position(
 ) -> Result<Extent> {
     let predates_fixes = state.rows_revision < ROWS_REVISION;
     let other_tokens = change_of_tokens(&dataset.train, state);
-    let other_packing = changes("data.packing", &json!(packing_of(state)), &json!(recipe.config.data.packing()));
+    let other_packing = changes("data.packing", &json!(packing_of(state)), &json!(recipe.config.packing()));
     if dataset.packs_chats && !other_packing.is_empty() {
         return Err(refusal(checkpoint, &Vec::from_iter(other_tokens.into_iter().chain(other_packing))));
     }

@@ -36,12 +36,14 @@ fn previewed_rows(sandbox: &Sandbox, arguments: &str) -> Vec<u64> {
 }
 
 #[test]
-fn chats_are_packed_by_best_fit_unless_the_files_order_is_asked_for() {
+fn small_steps_pack_by_best_fit_unless_the_files_order_is_asked_for() {
     let sandbox = stored_sweep();
     assert_eq!(previewed_rows(&sandbox, "--set data.shuffle=false"), [6, 7, 6, 7, 7, 7]);
     assert_eq!(previewed_rows(&sandbox, "--set data.shuffle=false --set data.packing=best_fit"), [10; 4]);
     assert_eq!(previewed_rows(&sandbox, IN_ORDER).len(), 6);
     assert_eq!(previewed_rows(&sandbox, ""), [10; 4]);
+    let rows_for = |batch_size| previewed_rows(&sandbox, &format!("--set train.batch_size={batch_size}")).len();
+    assert_eq!([204, 205].map(rows_for), [4, 6]);
     sandbox.assert_refused("--config chats.toml --set data.packing=best", "did you mean `best_fit`?");
 }
 

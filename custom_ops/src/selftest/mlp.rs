@@ -18,7 +18,7 @@ pub(super) fn cases() -> Vec<Case> {
         swiglu([75, 40, 64], Inputs::WithTerms),
         swiglu([9, 13, 21], Inputs::Plain).misaligned(),
         normed_swiglu([4100, 328, 24]),
-        normed_swiglu([4030, 504, 264]),
+        normed_swiglu([4040, 504, 264]),
     ]
 }
 

@@ -11,7 +11,7 @@ use super::objectives::{DistillConfig, DpoConfig};
 use super::optimizer::OptimizerConfig;
 use super::train::TrainConfig;
 use crate::config::{Field, schema, to_toml, tree};
-use crate::data::config::DataConfig;
+use crate::data::config::{DataConfig, Packing};
 use crate::error::Result;
 use crate::generation::config::AnswersConfig;
 use crate::lora::config::LoraConfig;
@@ -83,6 +83,10 @@ impl RunConfig {
     /// Reads the file at `path`, what it extends, and `overrides` of the form `key.path=value`.
     pub(crate) fn load(path: &Path, overrides: &[String]) -> Result<Self> {
         Self::read(&tree::load(path, overrides)?)
+    }
+
+    pub(crate) fn packing(&self) -> Packing {
+        self.data.packing(self.train.batch_size)
     }
 
     pub(super) fn read(tree: &tree::Node) -> Result<Self> {

@@ -179,14 +179,15 @@ impl Recipe {
     /// With `data.seq_len` left out, a chat may fill the model's context, and validation is `eval` without a length.
     pub(crate) fn data_shape(&self) -> DataShape {
         let vocab_size = self.spec.vocab_size;
+        let packing = self.config.packing();
         if let Some(given) = self.config.data.seq_len.map(Lengths::given) {
-            return DataShape { vocab_size, train: given, valid: given };
+            return DataShape { vocab_size, train: given, valid: given, packing };
         }
         let valid = self.eval_lengths();
         // The run may have given the model a longer RoPE.
         let context = context_length(&self.spec, 0, self.source().as_ref().map(|source| &source.origin));
         let chat = valid.chat.max(Lengths::of_context(context).chat);
-        DataShape { vocab_size, train: Lengths { text: USUAL_SEQ_LEN, chat }, valid }
+        DataShape { vocab_size, train: Lengths { text: USUAL_SEQ_LEN, chat }, valid, packing }
     }
 
     pub(crate) fn dataset(&self) -> Result<Dataset> {

@@ -81,7 +81,7 @@ impl Plan {
                     *packing
                 }
                 None if packs_in_order => Packing::InOrder,
-                None => config.data.default_packing(),
+                None => config.data.default_packing(config.train.batch_size),
             };
             let run = plan_run(&group, config, default_packing, &mut date, &mut data);
             let run = run.map_err(|error| in_group(&group, error))?;
@@ -114,7 +114,7 @@ fn plan_run(
     data: &mut Option<(Value, Dataset)>,
 ) -> Result<PlannedRun> {
     let folder = folder_name(group, config.seed);
-    if default_packing != config.data.default_packing() {
+    if default_packing != config.data.default_packing(config.train.batch_size) {
         config.data.packing.get_or_insert(default_packing);
     }
     let mut recipe = Recipe::new(config)?;
