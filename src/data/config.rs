@@ -213,11 +213,6 @@ impl DataConfig {
         self.seq_len.unwrap_or(USUAL_SEQ_LEN)
     }
 
-    /// For steps of `batch_size` rows.
-    pub(crate) fn packing(&self, batch_size: usize) -> Packing {
-        self.packing.unwrap_or(self.default_packing(batch_size))
-    }
-
     /// Fuller rows save time only where a step takes as long however full it is. Elsewhere they would just leave a short
     /// tune fewer steps to learn in. And whoever turns `shuffle` off asks for the order of the files.
     pub(crate) fn default_packing(&self, batch_size: usize) -> Packing {

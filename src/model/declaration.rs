@@ -148,6 +148,11 @@ impl AdaptedSpan {
     pub fn rows_of(&self, b: &Tensor) -> Result<Tensor> {
         b.narrow(0, self.first_row, self.columns.len())
     }
+
+    /// Where that part lies in `[W, scale B]`, whose W has `inputs` columns.
+    pub fn place_in(&self, joined: &Tensor, inputs: usize) -> Result<Tensor> {
+        joined.narrow(0, self.columns.start, self.columns.len())?.narrow(1, inputs + self.ranks.start, self.ranks.len())
+    }
 }
 
 /// All that a model's layers have declared.

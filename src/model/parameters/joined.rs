@@ -7,7 +7,7 @@
 //!
 //! The adapters train in the flat buffers, so a pass copies them here first.
 
-use candle_core::{Result, Tensor};
+use candle_core::Result;
 use hybrid_ops::backend;
 use hybrid_ops::kernels::copies::{Copies, ScaledCopy};
 
@@ -41,14 +41,12 @@ pub(super) fn copies(all: &[Adapted], views: &[WeightViews]) -> Result<Copies> {
     for adapted in all {
         let WeightViews { value, joined: Some(joined), .. } = &views[adapted.base.0] else { continue };
         let (outputs, inputs) = value.dims2()?;
-        let mut place = |from: Tensor, factor, row, column| -> Result<()> {
-            let to = joined.narrow(0, row, from.dim(0)?)?.narrow(1, column, from.dim(1)?)?;
-            copies.push(ScaledCopy { from, factor, to });
-            Ok(())
-        };
-        place(views[adapted.a.0].value.narrow(0, 0, adapted.ranks)?, 1.0, outputs, 0)?;
+        let from = views[adapted.a.0].value.narrow(0, 0, adapted.ranks)?;
+        let to = joined.narrow(0, outputs, adapted.ranks)?.narrow(1, 0, inputs)?;
+        copies.push(ScaledCopy { from, factor: 1.0, to });
         for span in &adapted.spans {
-            place(span.rows_of(&views[span.b.0].value)?, span.scale, span.columns.start, inputs + span.ranks.start)?;
+            let from = span.rows_of(&views[span.b.0].value)?;
+            copies.push(ScaledCopy { from, factor: span.scale, to: span.place_in(joined, inputs)? });
         }
     }
     Copies::new(copies)

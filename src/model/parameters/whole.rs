@@ -1,5 +1,6 @@
 //! The parameters of a model that this process holds whole.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -15,9 +16,9 @@ pub(super) fn lay_out(plan: &Plan, adapted: &[Adapted]) -> Result<Layout> {
     let compute = &plan.home.compute;
     let room = |stack: &Stack| if stack.has_trained_part() { stack.room() } else { 0 };
     let mut layout = Layout::new(plan, plan.stacks.iter().map(|(stack, _)| room(stack)).sum())?;
+    let by_base: HashMap<_, _> = adapted.iter().map(|adapted| (adapted.base.0, adapted)).collect();
     let mut start = 0;
     for (weight, (stack, lent)) in plan.stacks.iter().enumerate() {
-        let adapted = adapted.iter().find(|adapted| adapted.base.0 == weight);
         if let Some((parameters, views)) = *lent {
             layout.list.extend_from_slice(parameters);
             // Any room is for the lender's adapters.
@@ -29,15 +30,10 @@ pub(super) fn lay_out(plan: &Plan, adapted: &[Adapted]) -> Result<Layout> {
                 add(&mut layout, plan, own, None, store);
             }
             layout.views.push(stack.quantised_views(matrix)?);
-        } else if let Some(views) = joined::allocate(stack, adapted, compute)? {
+        } else if let Some(views) = joined::allocate(stack, by_base.get(&weight).copied(), compute)? {
             for own in &stack.parts {
-                add(
-                    &mut layout,
-                    plan,
-                    own,
-                    None,
-                    Store::Joined(views.value.narrow(0, own.rows.start, own.rows.len())?),
-                );
+                let store = Store::Joined(views.value.narrow(0, own.rows.start, own.rows.len())?);
+                add(&mut layout, plan, own, None, store);
             }
             layout.views.push(views);
         } else {

@@ -180,11 +180,9 @@ impl Adapters {
         }
         let weight = backend::empty_rows(w.dim(0)?, inner, w.dtype(), w.device())?;
         copy(pass, 1.0, w, &columns(&weight, &(0..self.inputs))?)?;
-        let every_b = columns(&weight, &(self.inputs..inner))?;
-        backend::zero(&every_b)?;
+        backend::zero(&columns(&weight, &(self.inputs..inner))?)?;
         for span in &self.declared.spans {
-            let place = columns(&every_b, &span.ranks)?.narrow(0, span.columns.start, span.columns.len())?;
-            copy(pass, span.scale, &span.rows_of(pass.value(span.b))?, &place)?;
+            copy(pass, span.scale, &span.rows_of(pass.value(span.b))?, &span.place_in(&weight, self.inputs)?)?;
         }
         Ok(Some((narrowed, Joined { rows, weight })))
     }
@@ -198,9 +196,10 @@ impl Adapters {
         narrowed: Option<&Tensor>,
         dy: &Operand,
         w: &Tensor,
+        is_fp8: bool,
     ) -> Result<Option<(NarrowedGradient, Joined)>> {
-        // Dropout masks the adapters' term alone.
-        if pass.dropout.is_some() {
+        // Dropout masks the adapters' term alone, and FP8 rounds the base's alone.
+        if pass.dropout.is_some() || is_fp8 {
             return Ok(None);
         }
         let outputs = w.dim(0)?;
@@ -209,7 +208,7 @@ impl Adapters {
             pass.place_adapters_in(self.declared.base)?.filter(|_| outputs == pass.value(self.declared.base).dims()[0]);
         let Some([rows, ranks]) = self.beside(dy, stored.is_some())? else { return Ok(None) };
         let values = if factor == 1.0 { ranks.clone() } else { pass.activation_like(&ranks)? };
-        let d_narrowed = self.narrowed_gradient_into(pass, factor, narrowed, &dy.values, values)?;
+        let d_narrowed = self.narrowed_gradient(pass, factor, narrowed, &dy.values, values)?;
         if factor != 1.0 {
             copy(pass, factor.recip(), &d_narrowed.values, &ranks)?;
         }
@@ -233,18 +232,8 @@ impl Adapters {
         Ok((narrowed, term))
     }
 
-    /// `narrowed` is the forward pass's, if that was kept.
-    pub fn narrowed_gradient(
-        &self,
-        pass: &Pass,
-        scale: f64,
-        narrowed: Option<&Tensor>,
-        dy: &Tensor,
-    ) -> Result<NarrowedGradient> {
-        self.narrowed_gradient_into(pass, scale, narrowed, dy, pass.activation(self.declared.ranks)?)
-    }
-
-    fn narrowed_gradient_into(
+    /// Into `values`. `narrowed` is the forward pass's, if that was kept.
+    fn narrowed_gradient(
         &self,
         pass: &Pass,
         scale: f64,
@@ -261,17 +250,25 @@ impl Adapters {
         Ok(NarrowedGradient { values, includes_b: narrowed.is_some() })
     }
 
-    /// The adapters' part of the input's gradient, with `dx` added.
-    pub fn input_gradient(&self, pass: &Pass, d_narrowed: &NarrowedGradient, dx: Option<&Tensor>) -> Result<Tensor> {
+    /// [`Self::narrowed_gradient`], and the adapters' part of the input's gradient with `dx` added.
+    pub fn backward(
+        &self,
+        pass: &Pass,
+        scale: f64,
+        narrowed: Option<&Tensor>,
+        dy: &Tensor,
+        dx: Option<&Tensor>,
+    ) -> Result<(NarrowedGradient, Tensor)> {
+        let d_narrowed = self.narrowed_gradient(pass, scale, narrowed, dy, pass.activation(self.declared.ranks)?)?;
         let out = pass.activation(self.inputs)?;
         // The mask is not for `dx`, so with dropout it is added afterwards.
         let plus = dx.filter(|_| pass.dropout.is_none()).map(unscaled);
         pass.thin().widen(&d_narrowed.values, &self.a_span(pass)?, plus, &out)?;
         let out = self.dropped(pass, &out)?;
-        let Some(dx) = dx.filter(|_| pass.dropout.is_some()) else { return Ok(out) };
+        let Some(dx) = dx.filter(|_| pass.dropout.is_some()) else { return Ok((d_narrowed, out)) };
         let sum = pass.activation(self.inputs)?;
         Sum { first: unscaled(&out), second: Some(unscaled(dx)) }.run(pass.kernels(), &sum)?;
-        Ok(sum)
+        Ok((d_narrowed, sum))
     }
 
     /// `x` is the input after dropout, and `narrowed` its `x A'`. The gradients are whole once the pass's queue is flushed.

@@ -251,22 +251,17 @@ impl Projection {
             false => Forms::PLAIN,
         };
         let narrowed = saved.narrowed.as_ref();
-        let mut adapted = None;
-        let mut joined = None;
-        let mut term = None;
-        if let Some(adapters) = &self.adapters {
-            let found = (!self.is_fp8(pass)).then(|| adapters.join_gradient(pass, scale, narrowed, &dy, &weight));
-            let d_narrowed = if let Some((d_narrowed, factors)) = found.transpose()?.flatten() {
-                joined = Some(factors);
-                d_narrowed
-            } else {
-                let d_narrowed = adapters.narrowed_gradient(pass, scale, narrowed, &dy.values)?;
-                // Into a buffer of its own, since only such a product has its algorithm tuned.
-                term = Some(adapters.input_gradient(pass, &d_narrowed, dx)?);
-                d_narrowed
-            };
-            adapted = Some((adapters, d_narrowed));
-        }
+        let (adapted, joined, term) = match &self.adapters {
+            None => (None, None, None),
+            Some(adapters) => match adapters.join_gradient(pass, scale, narrowed, &dy, &weight, self.is_fp8(pass))? {
+                Some((d_narrowed, joined)) => (Some((adapters, d_narrowed)), Some(joined), None),
+                None => {
+                    // Into a buffer of its own, since only such a product has its algorithm tuned.
+                    let (d_narrowed, term) = adapters.backward(pass, scale, narrowed, &dy.values, dx)?;
+                    (Some((adapters, d_narrowed)), None, Some(term))
+                }
+            },
+        };
         let plus = term.as_ref().or(dx).map(unscaled);
         let mut transposed_dy = None;
         let d_input = if self.is_fp8(pass) {

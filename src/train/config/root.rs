@@ -86,7 +86,7 @@ impl RunConfig {
     }
 
     pub(crate) fn packing(&self) -> Packing {
-        self.data.packing(self.train.batch_size)
+        self.data.packing.unwrap_or(self.data.default_packing(self.train.batch_size))
     }
 
     pub(super) fn read(tree: &tree::Node) -> Result<Self> {

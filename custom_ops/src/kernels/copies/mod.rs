@@ -21,7 +21,6 @@ pub struct ScaledCopy {
 }
 
 /// No copy writes what another reads or writes.
-#[derive(Default)]
 pub struct Copies {
     all: Vec<ScaledCopy>,
     #[cfg(feature = "cuda")]
